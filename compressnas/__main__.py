@@ -1,0 +1,3 @@
+from compressnas.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Which channels must go together, and how to cut them out."""

@@ -1,0 +1,1 @@
+"""Targets: where a model runs, and the raw times and outputs that come back."""

@@ -1,0 +1,194 @@
+"""The run loop. It keeps no activations: callers own a dictionary of values and advance it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from compressnas.execution import arithmetic, recurrent, shaping, spatial  # noqa: F401 (they register operators)
+from compressnas.execution.registry import OPERATORS, Unsupported
+from compressnas.graph import nodes
+from compressnas.graph.runtime import Feed, fragment, open_session
+
+# Sizes and whatever follows from them alone stay in NumPy, so they never wait for a GPU or confuse an exporter.
+Values = dict[str, Any]
+Hook = Callable[[Callable[..., Any], list[Any]], Any]  # Called with a node's function and arguments, in its place.
+
+
+def to_tensor(value: Any, device: torch.device | None = None) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    array = np.asarray(value)
+    return torch.as_tensor(np.array(array, np.float32 if array.dtype == np.float16 else None, order="C"), device=device)
+
+
+@dataclass
+class Step:
+    node: ir.Node
+    function: Callable[..., Any] | None  # None: ONNX Runtime runs the node, and no gradient crosses it.
+    python_inputs: frozenset[int]
+    inputs: list[str | None]
+    outputs: list[str]
+    last_reads: list[str] = field(default_factory=list)
+    session: Any = None
+
+
+class Network(nn.Module):
+    """Computes `outputs`, by default the model's. With `baked_batch`, it takes larger batches than the model does."""
+
+    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, baked_batch: int | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.input_names = [value.name for value in model.graph.inputs if value.const_value is None]
+        self.output_names = list(outputs or (value.name for value in model.graph.outputs))
+        wanted = set(self.output_names)
+        needed = nodes.ancestors(value for node in model.graph for value in node.outputs if value.name in wanted)
+        self.steps = [self._compile(node, baked_batch) for node in model.graph if node in needed]
+        self.position = {name: index for index, step in enumerate(self.steps) for name in step.outputs}
+        self._half = any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values())
+
+        self.weights = nn.ParameterList()
+        self._slots: dict[str, int] = {}
+        self._constants: Values = {}
+        last_reader = {}
+        for step in self.steps:
+            sizes = [step.inputs[index] for index in step.python_inputs if index < len(step.inputs)]
+            for value in nodes.reads(step.node):
+                array = nodes.constant(value)
+                if array is None:
+                    last_reader[value.name] = step
+                elif array.dtype.kind != "f" or array.size <= 1 or value.name in sizes or step.function is None:
+                    self._constants[value.name] = array
+                elif value.name not in self._slots:
+                    self._slots[value.name] = len(self.weights)
+                    self.weights.append(nn.Parameter(_laid_out(to_tensor(array))))
+        for name, step in last_reader.items():
+            if name not in wanted:
+                step.last_reads.append(name)
+
+    def _compile(self, node: ir.Node, baked_batch: int | None) -> Step:
+        inputs = [None if value is None else value.name for value in node.inputs]
+        outputs = [value.name for value in node.outputs]
+        known = OPERATORS.get(nodes.operator(node))
+        if known is None or not known.keywords.issuperset(node.attributes):
+            return Step(node, None, frozenset(), inputs, outputs)
+        context = {"opset": self.model.opset_imports[""], "output_count": len(outputs)}
+        keywords = {name: attr.value for name, attr in node.attributes.items()}
+        function = partial(known.function, **keywords, **{k: v for k, v in context.items() if k in known.keywords})
+        if baked_batch and node.op_type == "Reshape":
+            function = partial(_reshape_any_batch, function, baked_batch, nodes.constant(node.inputs[1]) is not None)
+        return Step(node, function, known.python_inputs, inputs, outputs)
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights[0].device if len(self.weights) else torch.device("cpu")
+
+    def weight(self, name: str) -> Tensor:
+        return self.weights[self._slots[name]]
+
+    def named_weights(self) -> dict[str, Tensor]:
+        return {name: self.weights[slot] for name, slot in self._slots.items()}
+
+    def store(self) -> None:
+        """Write the weights into the ONNX model."""
+        for name, tensor in self.named_weights().items():
+            nodes.set_constant(self.model.graph.initializers[name], tensor.detach().cpu().contiguous().numpy().copy())
+
+    def reload(self, node: ir.Node) -> None:
+        """Take up a node's constants after they were changed in the ONNX model."""
+        for value in nodes.reads(node):
+            if value.name in self._slots:
+                self.weight(value.name).data.copy_(to_tensor(nodes.constant(value)))
+            elif value.name in self._constants:
+                self._constants[value.name] = nodes.constant(value)
+
+    def start(self, feed: Mapping[str, Any]) -> Values:
+        return {name: to_tensor(feed[name]).to(self.device) for name in self.input_names}
+
+    def advance(
+        self,
+        values: Values,
+        start: int = 0,
+        stop: int | None = None,
+        keep: Collection[str] = (),
+        hooks: Mapping[str, Hook] | None = None,
+    ) -> Values:
+        """Run some steps on `values`, in place, dropping each value after its last use unless it is kept."""
+        for step in self.steps[start:stop]:
+            results = self._run(step, values, hooks.get(step.node.name) if hooks else None)
+            values.update(zip(step.outputs, results if isinstance(results, tuple | list) else [results], strict=False))
+            for name in step.last_reads:
+                if name not in keep:
+                    values.pop(name, None)
+        return values
+
+    def run(self, feed: Mapping[str, Any], keep: Collection[str] = ()) -> Values:
+        return self.advance(self.start(feed), keep=keep)
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
+        values = self.advance(dict(zip(self.input_names, inputs, strict=False)) | named)
+        outputs = tuple(to_tensor(values[name]) for name in self.output_names)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _lookup(self, name: str, values: Values) -> Any:
+        if name in values:
+            return values[name]
+        return self.weights[self._slots[name]] if name in self._slots else self._constants[name]
+
+    def _run(self, step: Step, values: Values, hook: Hook | None) -> Any:
+        operands = [None if name is None else self._lookup(name, values) for name in step.inputs]
+        if step.node.op_type == "Shape":
+            span = slice(nodes.attribute(step.node, "start"), nodes.attribute(step.node, "end"))
+            return np.array([int(size) for size in operands[0].shape[span]], np.int64)  # type: ignore[union-attr]
+        tensor = next((operand for operand in operands if isinstance(operand, Tensor)), None)
+        if step.function is not None and tensor is not None:
+            arguments = [
+                x if x is None else x.tolist() if index in step.python_inputs else to_tensor(x, tensor.device)
+                for index, x in enumerate(operands)
+            ]
+            try:
+                return step.function(*arguments) if hook is None else hook(step.function, arguments)
+            except Unsupported:
+                step.function = None
+        return self._run_in_runtime(step, values)
+
+    def _run_in_runtime(self, step: Step, values: Values) -> list[Any]:
+        sources = {v.name: self._lookup(v.name, values) for v in nodes.reads(step.node) if v.name not in self._constants}
+        feed: Feed = {name: self._to_array(source) for name, source in sources.items()}
+        named = [name for name in step.outputs if name]
+        if step.session is None:
+            step.session = open_session(fragment(self.model, [step.node], feed, named), optimise=False, threads=1)
+        results = dict(zip(named, step.session.run(None, feed), strict=True))
+        if any(isinstance(source, Tensor) for source in sources.values()):
+            results = {name: to_tensor(result, self.device) for name, result in results.items()}
+        return [results.get(name) for name in step.outputs]
+
+    def _to_array(self, source: Any) -> np.ndarray:
+        if not isinstance(source, Tensor):
+            return source
+        if source.is_floating_point() and source.dtype != torch.float64:
+            source = source.to(torch.float16 if self._half else torch.float32)
+        return source.detach().cpu().contiguous().numpy()
+
+    def opaque_inputs(self) -> list[str]:
+        """The values that enter nodes which no gradient crosses. Complete only after a run."""
+        opaque = [step.node for step in self.steps if step.function is None and step.node.op_type != "Shape"]
+        return [value.name for node in opaque for value in nodes.reads(node) if value.name in self.position]
+
+
+def _laid_out(weight: Tensor) -> Tensor:
+    return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
+
+
+def _reshape_any_batch(reshape: Callable[..., Tensor], baked: int, fixed: bool, x: Tensor, shape: list[int]) -> Tensor:
+    """A guess at where the batch went; callers check it against single runs."""
+    if -1 not in shape and fixed:
+        shape[shape.index(baked) if baked in shape else 0] = -1
+    elif shape and shape[0] == baked:
+        shape[0] = x.shape[0]
+    return reshape(x, shape)

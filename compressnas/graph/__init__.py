@@ -1,0 +1,1 @@
+"""Read, canonicalise and write ONNX."""

@@ -1,0 +1,167 @@
+"""Bring any exporter's graph into the one form that the rest of the package expects.
+
+The result computes the same function, with the same interface and opset.
+"""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from compressnas.graph import nodes
+from compressnas.graph.linear import linear, producing_layer
+from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, constant, operand, operator, sole_user
+from compressnas.graph.runtime import Feed, Trace, evaluate, trace
+
+_NEVER_FOLDED = ("DequantizeLinear", "Dropout", "Bernoulli", "Multinomial")
+
+
+def canonicalise(original: ir.Model, feed: Feed) -> ir.Model:
+    model = nodes.copy(original)
+    model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input too.
+    ir.passes.Sequential(
+        passes.InlinePass(),
+        passes.RemoveInitializersFromInputsPass(),
+        passes.TopologicalSortPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.NameFixPass(),
+    )(model)
+    for node in model.graph:
+        node.name = node.name or nodes.fresh_name(model.graph, node.op_type)
+        _forget_shapes(node)
+        _drop_zero_states(node)
+    _unshare_vectors(model.graph)
+    tidy(model)
+    _unshare_vectors(model.graph)
+    seen = trace(model, feed)
+    for node in list(model.graph):
+        if node.graph is not None:
+            _fold_affine(node, seen)
+            _name_global_pool(node, seen)
+    for node in list(model.graph):
+        _sink_into_join(node)
+    nodes.remove_unused(model.graph)
+    return model
+
+
+def tidy(model: ir.Model) -> None:
+    """Fold constants and remove the nodes that do nothing."""
+    for node in list(model.graph):
+        source = operand(node, 0)
+        if operator(node) == "Relu" and operator(source.producer()) == "Relu":
+            nodes.become(node, "Identity", [source])
+        if operator(node) == "Identity" and not node.outputs[0].is_graph_output():
+            node.outputs[0].replace_all_uses_with(source)
+    nodes.remove_unused(model.graph)
+    _fold_constants(model)
+
+
+def _forget_shapes(node: ir.Node) -> None:
+    for value in node.outputs:
+        if not value.is_graph_output():
+            value.shape = value.type = None
+
+
+def _is_vector(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or sum(size > 1 for size in array.shape) <= 1
+
+
+def _fold_constants(model: ir.Model) -> None:
+    def foldable(value: ir.Value) -> bool:
+        array = constant(value)
+        if array is None:
+            return value.producer() in folded
+        # Folding through a shared matrix would untie it, unless it is only being taken apart.
+        return _is_vector(array) or all(node.op_type in ("Slice", "Split") for node in value.consumers()) or (
+            len(value.uses()) == 1
+        )
+
+    folded: dict[ir.Node, None] = {}
+    for node in model.graph:
+        pure = not node.domain and node.op_type not in _NEVER_FOLDED and not node.op_type.startswith(("Random", "Seq"))
+        inner = not any(value.is_graph_output() for value in node.outputs)
+        if pure and inner and not nodes.subgraphs(node) and all(map(foldable, nodes.reads(node))):
+            folded[node] = None
+    frontier = [v for node in folded for v in node.outputs if any(user not in folded for user in v.consumers())]
+    if frontier:
+        arrays = evaluate(model, list(folded), {}, [value.name for value in frontier])
+        for value in frontier:
+            if isinstance(arrays[value.name], np.ndarray):
+                value.replace_all_uses_with(nodes.add_constant(model.graph, arrays[value.name], value.name))
+        nodes.remove_unused(model.graph)
+
+
+def _unshare_vectors(graph: ir.Graph) -> None:
+    """Exporters merge equal biases and sizes. Only matrices are shared on purpose."""
+    for value in list(graph.initializers.values()):
+        if _is_vector(constant(value)):
+            for node, index in [use for use in value.uses() if use.node.graph is graph][1:]:
+                nodes.set_operand(node, index, constant(value))
+
+
+def _is_zero(value: ir.Value) -> bool:
+    node = value.producer()
+    if node is None:
+        return constant(value) is not None and not constant(value).any()
+    if operator(node) == "ConstantOfShape":
+        return "value" not in node.attributes or not attribute(node, "value").numpy().any()
+    return operator(node) in (*REARRANGING, "Slice", "Split", "Gather", "Expand", "Tile") and _is_zero(node.inputs[0])
+
+
+def _drop_zero_states(node: ir.Node) -> None:
+    """Zero is the default, and one zero tensor for a stack would tie its layers' widths."""
+    if operator(node) in RECURRENT:
+        for index in (5, 6):
+            if (state := operand(node, index)) is not None and _is_zero(state):
+                node.replace_input_with(index, None)
+
+
+def _affine(node: ir.Node, source: ir.Value, rank: int, axis: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The scale and shift that a node applies to each channel of `source`, if that is all it does."""
+    others = [constant(value) for value in node.inputs if value is not source]
+    if not others or any(array is None for array in others):
+        return None
+    others = [array.astype(np.float32) for array in others]
+    if operator(node) == "BatchNormalization" and axis == 1 and len(node.outputs) == 1:
+        gain, shift, mean, variance = others
+        scale = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+        return scale, shift - mean * scale
+    if operator(node) not in ("Add", "Mul") or others[0].ndim > rank:
+        return None
+    shape = (1,) * (rank - others[0].ndim) + others[0].shape
+    if shape[axis] != others[0].size:
+        return None
+    vector = others[0].reshape(-1)
+    return (vector, np.zeros(1)) if node.op_type == "Mul" else (np.ones(1), vector)
+
+
+def _fold_affine(node: ir.Node, seen: Trace) -> None:
+    layer = linear(node)
+    while layer and layer.takes_bias and (user := sole_user(layer.output)) is not None:
+        rank = len(seen.shape(layer.output))
+        affine = _affine(user, layer.output, rank, layer.channel_axis % rank)
+        if affine is None or user.outputs[0].is_graph_output() or len(layer.kernel) < len(affine[0] + affine[1]):
+            return
+        scale, shift = affine
+        layer.write(layer.kernel * scale.reshape(-1, *[1] * (layer.kernel.ndim - 1)), layer.bias * scale + shift)
+        user.outputs[0].replace_all_uses_with(layer.output)
+        node.graph.remove(user, safe=True)
+
+
+def _name_global_pool(node: ir.Node, seen: Trace) -> None:
+    """Runtimes keep their fast layouts, and int8, through GlobalAveragePool but not through ReduceMean."""
+    if operator(node) == "ReduceMean" and attribute(node, "keepdims", 1) and len(seen.shape(node.inputs[0])) == 4:
+        axes = attribute(node, "axes", constant(operand(node, 1)))
+        if axes is not None and sorted(axis % 4 for axis in axes) == [2, 3]:
+            nodes.become(node, "GlobalAveragePool", [node.inputs[0]])
+
+
+def _sink_into_join(node: ir.Node) -> None:
+    """Put a sum's largest layer right before it, so that the other term is known when that layer is refitted."""
+    if operator(node) != "Add":
+        return
+    layers = [layer for value in node.inputs if sole_user(value) is node and (layer := producing_layer(value))]
+    if layers:
+        last = max(layers, key=lambda layer: layer.kernel.size)
+        moved = [last.node] if last.bias_add is None else [last.node, last.bias_add]
+        node.graph.remove(moved)
+        node.graph.insert_before(node, moved)

@@ -1,0 +1,140 @@
+"""What a caller sees of a model: its inputs, their batch axes, and the states that it hands back."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from compressnas.errors import InputError
+from compressnas.graph.nodes import REARRANGING, RECURRENT, operator
+from compressnas.graph.runtime import Feed
+
+Shapes = Mapping[str, Sequence[int]]
+
+_CARRYING = (*REARRANGING, "Slice", "Split", "Gather", "Concat")
+_STATE_NAME = re.compile(r"state|hidden|cache|memory|^(in_|out_|new_|next_)?[hc][\d_n]*(in|out)?$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype
+    dims: tuple[int | None, ...]  # None is a dynamic size.
+    batch_axis: int | None
+
+    def describe(self) -> str:
+        return f"'{self.name}' {self.dtype.name}[{', '.join(str(size or '?') for size in self.dims)}]"
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: tuple[Input, ...]
+    outputs: tuple[str, ...]
+    states: dict[str, str]  # State input -> the output that the caller feeds back into it.
+
+    @property
+    def fixed_batch(self) -> int | None:
+        """The batch size that the model insists on, if any."""
+        batched = [spec.dims[spec.batch_axis] for spec in self.inputs if spec.batch_axis is not None]
+        return next((size for size in batched if size), None) if batched else 1
+
+    def example(self, shapes: Shapes, base: Feed | None = None) -> Feed:
+        """A feed to time: `base` with the named shapes, or made-up data where there are no samples."""
+        first = self.inputs[0].name
+        shapes = {name or first: tuple(shape) for name, shape in shapes.items()}
+        if unknown := set(shapes) - {spec.name for spec in self.inputs}:
+            raise InputError(f"--shape names '{unknown.pop()}', but the inputs are {self.describe()}.")
+        feed = {}
+        for spec in self.inputs:
+            shape = shapes.get(spec.name) or (base[spec.name].shape if base else _usual_shape(spec))
+            if len(shape) != len(spec.dims) or any(d not in (None, s) for d, s in zip(spec.dims, shape, strict=True)):
+                raise InputError(f"--shape {list(shape)} does not fit the input {spec.describe()}.")
+            feed[spec.name] = np.resize(base[spec.name], shape) if base else _filler(spec, shape)
+        return feed
+
+    def describe(self) -> str:
+        return ", ".join(spec.describe() for spec in self.inputs)
+
+
+def _usual_shape(spec: Input) -> tuple[int, ...]:
+    extent = 224 if len(spec.dims) == 4 else 64
+    return tuple(size or (1 if axis == spec.batch_axis else extent) for axis, size in enumerate(spec.dims))
+
+
+def _filler(spec: Input, shape: tuple[int, ...]) -> np.ndarray:
+    if spec.dtype.kind != "f":
+        return np.ones(shape, spec.dtype)  # Valid as a token, a mask and a length.
+    return np.asarray(np.random.default_rng(0).normal(size=shape), spec.dtype)
+
+
+def _dims(value: ir.Value) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape or ())
+
+
+def _recurrent_slot(value: ir.Value, *, forward: bool) -> tuple[str, int] | None:
+    """Which state of which recurrent layer an input becomes, or an output was."""
+    if forward:
+        for node, index in value.uses():
+            if operator(node) in RECURRENT and index in (5, 6):
+                return node.name, index - 5
+            if operator(node) in _CARRYING and index == 0:
+                slots = (_recurrent_slot(output, forward=True) for output in node.outputs)
+                if slot := next(filter(None, slots), None):
+                    return slot
+        return None
+    node = value.producer()
+    if operator(node) in RECURRENT:
+        return (node.name, value.index() - 1) if value.index() else None
+    return _recurrent_slot(node.inputs[0], forward=False) if operator(node) in _CARRYING else None
+
+
+def _state_pairs(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> dict[str, str]:
+    def returns(state: ir.Value, output: ir.Value) -> bool:
+        ours, theirs = _dims(state), _dims(output)
+        if len(ours) != len(theirs) or any(a and b and a != b for a, b in zip(ours, theirs, strict=True)):
+            return False
+        entering, leaving = _recurrent_slot(state, forward=True), _recurrent_slot(output, forward=False)
+        if entering and leaving:
+            return entering[1] == leaving[1] and _same_layers(state, leaving[0])
+        return bool(_STATE_NAME.search(state.name) and _STATE_NAME.search(output.name))
+
+    pairs: dict[str, str] = {}
+    for state in inputs:
+        match = next((out for out in outputs if out.name not in pairs.values() and returns(state, out)), None)
+        if match is not None:
+            pairs[state.name] = match.name
+    return pairs if len(pairs) < min(len(inputs), len(outputs)) else {}
+
+
+def _same_layers(state: ir.Value, layer: str) -> bool:
+    return any(
+        node.name == layer or (operator(node) in _CARRYING and any(_same_layers(out, layer) for out in node.outputs))
+        for node in state.consumers()
+    )
+
+
+def _batch_axis(value: ir.Value, is_state: bool) -> int | None:
+    dims = _dims(value)
+    if not dims:
+        return None
+    named = [axis for axis, size in enumerate(value.shape) if re.match(r"batch|[NB]$", str(size), re.IGNORECASE)]
+    if named:
+        return named[0]
+    slots = {index for node, index in value.uses() if operator(node) in RECURRENT and not node.attributes.get("layout")}
+    if len(dims) == 3 and (is_state or 0 in slots or _recurrent_slot(value, forward=True)):
+        return 1  # Recurrent layers put time, or layers, first.
+    return 0
+
+
+def interface(model: ir.Model) -> Interface:
+    values = [value for value in model.graph.inputs if value.const_value is None]
+    for value in values:
+        if not isinstance(value.type, ir.TensorType) or value.shape is None:
+            raise InputError(f"The input '{value.name}' is not a tensor of known rank; export the model with shapes.")
+    if not values:
+        raise InputError("The model has no inputs; export it again with example inputs.")
+    states = _state_pairs(values, list(model.graph.outputs))
+    inputs = tuple(Input(v.name, v.dtype.numpy(), _dims(v), _batch_axis(v, v.name in states)) for v in values)
+    return Interface(inputs, tuple(value.name for value in model.graph.outputs), states)

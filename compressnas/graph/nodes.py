@@ -1,0 +1,155 @@
+"""Small questions about nodes, and the edits that every transformation shares."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+RECURRENT = ("RNN", "GRU", "LSTM")
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+
+
+def operator(node: ir.Node | None) -> str:
+    """The operator's name, qualified unless it is a standard one."""
+    if node is None:
+        return ""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def constant(value: ir.Value | None) -> Any:
+    """The value's array, or None where it is computed."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def sole_user(value: ir.Value) -> ir.Node | None:
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [attr.value for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the outer values that its subgraphs read by name."""
+    values = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        inner = [value for child in graph for value in reads(child)] + list(graph.outputs)
+        values += [value for value in inner if value.graph is not graph]
+    return list(dict.fromkeys(values))
+
+
+def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in found:
+            found.add(node)
+            pending += reads(node)
+    return found
+
+
+def weight(node: ir.Node) -> ir.Value | None:
+    """The weight of a layer that mixes channels."""
+    if operator(node) not in (*CONVOLUTIONS, *RECURRENT, "Gemm", "MatMul"):
+        return None
+    source = node.inputs[1]
+    if operator(source.producer()) == "Transpose":  # A tied table, read transposed.
+        source = source.producer().inputs[0]
+    return source if source.const_value is not None and len(source.const_value.shape) >= 2 else None
+
+
+def by_name(model: ir.Model) -> dict[str, ir.Node]:
+    return {node.name: node for node in model.graph}
+
+
+def opset(graph: ir.Graph) -> int:
+    return graph.opset_imports[""]
+
+
+def copy(model: ir.Model) -> ir.Model:
+    """A model to edit. Arrays are shared, which is safe because edits replace them."""
+    clone = model.clone()
+    clone.graph.meta.pop("names", None)
+    return clone
+
+
+def fresh_name(graph: ir.Graph, hint: str) -> str:
+    if "names" not in graph.meta:
+        values = [*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
+        graph.meta["names"] = {*graph.initializers, *(item.name for item in (*values, *graph.all_nodes()))}
+    name, count = hint, 1
+    while name in graph.meta["names"]:
+        name, count = f"{hint}_{count}", count + 1
+    graph.meta["names"].add(name)
+    return name
+
+
+def add_constant(graph: ir.Graph, array: Any, hint: str) -> ir.Value:
+    value = ir.Value(name=fresh_name(graph, hint))
+    set_constant(value, np.asarray(array))
+    graph.register_initializer(value)
+    return value
+
+
+def set_constant(value: ir.Value, array: np.ndarray) -> None:
+    """Change a constant for all its users, keeping its element type."""
+    if value.const_value is not None:
+        array = array.astype(value.const_value.dtype.numpy(), copy=False)
+    value.const_value = ir.Tensor(np.asarray(array, order="C"), name=value.name)
+    value.shape, value.dtype = ir.Shape(array.shape), value.const_value.dtype
+
+
+def set_operand(node: ir.Node, index: int, array: Any) -> None:
+    """Give one node a constant of its own."""
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, add_constant(node.graph, array, f"{node.name}.{index}"))
+
+
+def set_attribute(node: ir.Node, name: str, value: Any) -> None:
+    node.attributes[name] = ir.convenience.convert_attribute(name, value)
+
+
+def insert(before: ir.Node, op_type: str, inputs: Sequence[Any], hint: str = "", **attributes: Any) -> ir.Value:
+    """Add a node in front of another and return its output. Arrays among the inputs become constants."""
+    graph = before.graph
+    name = fresh_name(graph, hint or f"{before.name}.{op_type}")
+    values = [add_constant(graph, x, f"{name}.{i}") if isinstance(x, np.ndarray) else x for i, x in enumerate(inputs)]
+    output = ir.Value(name=fresh_name(graph, f"{name}.out"))
+    graph.insert_before(before, ir.node(op_type, values, attributes, outputs=[output], name=name))
+    return output
+
+
+def become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> None:
+    """Turn a node into another, keeping its name and its output."""
+    node.op_type = op_type
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
+    node.attributes.clear()
+    for name, value in attributes.items():
+        set_attribute(node, name, value)
+
+
+def remove_unused(graph: ir.Graph) -> None:
+    needed = ancestors(graph.outputs)
+    for node in reversed(list(graph)):
+        if node not in needed:
+            graph.remove(node, safe=not subgraphs(node))
+    used = {value for node in graph for value in reads(node)} | set(graph.outputs)
+    for name, value in list(graph.initializers.items()):
+        if value not in used:
+            del graph.initializers[name]

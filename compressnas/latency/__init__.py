@@ -1,0 +1,1 @@
+"""Robust timing, latency tables, and the time that a table predicts."""

@@ -1,0 +1,1 @@
+"""The ways to make a model cheaper, one module each."""

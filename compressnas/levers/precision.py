@@ -1,0 +1,52 @@
+"""Precision: int8 or fp16 through ONNX Runtime's own tools, with layers left in float where that pays.
+
+It is applied last, to the recovered model, because its ranges come from the final weights.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from compressnas.graph.linear import linear
+from compressnas.graph.nodes import operator, sole_user, weight
+from compressnas.levers.base import Choice, Lever
+from compressnas.recovery.probes import Probe, Watched
+
+WEIGHT_LEVELS = 100  # Between the 64 of the reduced range and the 127 of the full one.
+
+
+class Precision(Lever):
+    """The first choice turns the low precision on. Each of the others lets one layer take part."""
+
+    name = "precision"
+
+    def __init__(self, model: ir.Model, mode: str) -> None:
+        self.mode = mode
+        self.layers = [node for node in model.graph if weight(node) is not None]
+        self.choices = [Choice(mode, (0, 1)), *(Choice(n.name, (0, 1), frozenset([n.name])) for n in self.layers)]
+
+    def watched(self) -> list[Watched]:
+        return [item for node in self.layers for item in ((node.name, 0), node.outputs[0].name)]
+
+    def damage(self, probe: Probe) -> list[np.ndarray]:
+        noise = [self._noise(probe, node) if self.mode == "int8" else 0.0 for node in self.layers]
+        return [np.array([0, own]) for own in (0.0, *noise)]
+
+    @staticmethod
+    def _noise(probe: Probe, node: ir.Node) -> float:
+        """Rounding to a step s adds independent noise of variance s²/12."""
+        if (node.name, 0) not in probe.tensors or node.outputs[0].name not in probe.tensors:
+            return 0.0
+        (x, x_slope), (y, y_slope) = probe.tensors[node.name, 0], probe.tensors[node.outputs[0].name]
+        total = x_slope.square().sum() * ((x.max() - x.min()) / 255) ** 2
+        if node.op_type == "Conv" and operator(sole_user(node.outputs[0])) not in ("Relu", "Clip"):
+            total += y_slope.square().sum() * ((y.max() - y.min()) / 255) ** 2
+        if (layer := linear(node)) is not None:
+            steps = y.new_tensor(np.abs(layer.kernel).reshape(len(layer.kernel), -1).max(1)) / WEIGHT_LEVELS
+            slopes = y_slope.movedim(layer.channel_axis, -1).square().reshape(-1, len(steps)).sum(0)
+            total += (slopes * steps**2).sum() * x.square().mean() * layer.kernel[0].size
+        return float(total) / 12
+
+    def exceptions(self, amounts: Sequence[int]) -> list[str]:
+        return [node.name for node, low in zip(self.layers, amounts[1:], strict=True) if not low]

@@ -1,0 +1,196 @@
+"""Rank: a layer becomes two with a narrow middle. A k×k kernel splits into k×1 and 1×k, a matrix into two.
+
+The factors are the leading singular vectors in the metric of the inputs' covariance and the outputs' gradients, so
+every rank is a prefix of one factorisation.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from compressnas.execution.spatial import conv
+from compressnas.graph import nodes
+from compressnas.graph.linear import Linear, linear
+from compressnas.graph.nodes import attribute
+from compressnas.graph.runtime import Trace
+from compressnas.levers.base import Choice, Findings, Lever
+from compressnas.levers.width import stepped_sizes, tail_damage
+from compressnas.recovery.probes import Moments, Probe, Watched, thin
+from compressnas.recovery.student import Student
+
+WHOLE = 0  # The level of a layer that is not factored.
+MAX_SIDE = 4096
+MIN_SHARE = 0.002  # Of the model's work; a smaller layer cannot repay a second kernel launch.
+ROWS_PER_PROBE = 2048
+
+
+def middle_name(layer: str) -> str:
+    return f"{layer}.narrow"
+
+
+def _matrix(kernel: np.ndarray) -> np.ndarray:
+    """[outputs, inputs, first tap, other taps] as [(first tap, inputs), (other taps, outputs)]."""
+    shaped = kernel.reshape(*kernel.shape[:2], kernel.shape[2] if kernel.ndim > 2 else 1, -1)
+    return shaped.transpose(2, 1, 3, 0).reshape(shaped.shape[1] * shaped.shape[2], -1)
+
+
+def _kernels(left: np.ndarray, right: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The factors of `_matrix` as the kernels of the two layers."""
+    outputs, inputs, *taps = shape
+    rank = left.shape[1]
+    first = left.reshape(-1, inputs, rank).transpose(2, 1, 0).reshape(rank, inputs, *taps[:1], *[1] * len(taps[1:]))
+    return first, right.reshape(rank, -1, outputs).transpose(2, 0, 1).reshape(outputs, rank, *[1][: len(taps)], *taps[1:])
+
+
+def split_geometry(node: ir.Node, taps: Sequence[int]) -> list[dict[str, object]]:
+    """The attributes of the two convolutions. The second takes the later spatial axes, if it has taps on them."""
+    halves: list[dict[str, object]] = [{}, {}]
+    for name, neutral in (("strides", 1), ("dilations", 1), ("pads", 0)):
+        if (values := attribute(node, name)) is not None:
+            for half, own in enumerate(halves):
+                own[name] = [v if (i % len(taps) > 0 and prod(taps[1:]) > 1) == half else neutral for i, v in enumerate(values)]
+    return [own | ({"auto_pad": attribute(node, "auto_pad")} if "auto_pad" in node.attributes else {}) for own in halves]
+
+
+def _windows(x: Tensor, axis: int, taps: int) -> Tensor:
+    """Some runs of `taps` neighbours along a spatial axis, as rows of (tap, channel)."""
+    x = x.movedim(1, -1).movedim(axis - 1, -2)
+    lines = thin(x.flatten(0, -3), max(ROWS_PER_PROBE // x.shape[-2], 1))
+    return F.pad(lines, (0, 0, taps // 2, (taps - 1) // 2)).unfold(1, taps, 1).mT.flatten(2).flatten(0, 1)
+
+
+class Rank(Lever):
+    name = "rank"
+
+    def __init__(self, model: ir.Model, seen: Trace, steps: dict[str, int]) -> None:
+        self.layers: list[Linear] = []
+        self.choices = []
+        layers = [layer for layer in map(linear, model.graph) if layer]
+        work = [layer.kernel[0].size * prod(seen.shape(layer.output)) for layer in layers]
+        for layer, own in zip(layers, work, strict=True):
+            shape, strides = layer.kernel.shape, attribute(layer.node, "strides", [1])
+            rows, columns = shape[1] * prod(shape[2:3]), shape[0] * prod(shape[3:])
+            usable = layer.node.op_type != "ConvTranspose" and layer.groups == 1 and len(shape) <= 4
+            if not usable or max(rows, columns) > MAX_SIDE or own < MIN_SHARE * sum(work):
+                continue
+            break_even = rows * columns / (rows * (prod(strides[1:]) if prod(shape[3:]) > 1 else 1) + columns)
+            step = max(steps.get("convolution" if layer.is_convolution else "matrix", 1), 4)
+            if ranks := stepped_sizes(int(0.9 * break_even) + 1, step, break_even / 12):
+                self.layers.append(layer)
+                self.choices.append(Choice(layer.node.name, (WHOLE, *ranks), frozenset([layer.node.name])))
+        self._moments: dict[int, tuple[Moments, Moments]] = defaultdict(lambda: (Moments(), Moments()))
+        self._factors: dict[int, list[Tensor]] = {}
+
+    def watched(self) -> list[Watched]:
+        return [item for layer in self.layers for item in ((layer.node.name, 0), layer.node.outputs[0].name)]
+
+    def observe(self, probe: Probe) -> None:
+        for index, layer in enumerate(self.layers):
+            if (layer.node.name, 0) not in probe.tensors:
+                continue
+            x, gradient = probe.tensors[layer.node.name, 0][0], probe.tensors[layer.node.outputs[0].name][1]
+            taps = layer.kernel.shape[2:]
+            if layer.is_convolution:
+                rows = _windows(x, 2, taps[0])
+                slopes = _windows(gradient, gradient.ndim - 1, prod(taps[1:]))
+                slopes = slopes.unflatten(1, (prod(taps[1:]), -1)).flip(1).flatten(1)  # A tap reaches backwards.
+            else:
+                rows, slopes = (thin(v.reshape(-1, v.shape[-1]), ROWS_PER_PROBE) for v in (x, gradient))
+            for moments, own in zip(self._moments[index], (rows, slopes), strict=True):
+                moments.add(own)
+
+    def conclude(self) -> Findings:
+        findings = {}
+        for index, (layer, choice) in enumerate(zip(self.layers, self.choices, strict=True)):
+            matrix = torch.tensor(_matrix(layer.kernel))
+            covariance, metric = torch.eye(len(matrix)), torch.eye(matrix.shape[1])
+            if index in self._moments:
+                covariance, metric = (own.covariance() for own in self._moments.pop(index))
+                matrix = matrix.to(covariance.device)
+            left, right = factorise(matrix, covariance, metric, choice.levels[1])
+            findings[f"rank/{index}/left"], findings[f"rank/{index}/right"] = left.cpu().numpy(), right.cpu().numpy()
+            kernels = _kernels(left.cpu().numpy(), right.cpu().numpy(), layer.kernel.shape)
+            self._factors[index] = [torch.tensor(kernel, device=matrix.device) for kernel in kernels]
+        return findings
+
+    def damage(self, probe: Probe) -> list[np.ndarray]:
+        curves = []
+        for index, (layer, choice) in enumerate(zip(self.layers, self.choices, strict=True)):
+            if (layer.node.name, 0) not in probe.tensors:
+                curves.append(np.zeros(len(choice.levels)))
+                continue
+            edge, output = (layer.node.name, 0), layer.node.outputs[0].name
+            first, second = self._factors[index]
+            y, gradient = probe.rows(output, layer.channel_axis)
+            if layer.is_convolution:
+                geometry = split_geometry(layer.node, layer.kernel.shape[2:])
+                middle = conv(probe.tensors[edge][0], first, **geometry[0]).requires_grad_()  # type: ignore[arg-type]
+                with torch.enable_grad():
+                    rebuilt = conv(middle, second, **geometry[1])  # type: ignore[arg-type]
+                slopes = torch.autograd.grad(rebuilt, middle, probe.tensors[output][1])[0]
+                middle, slopes = (v.detach().movedim(1, -1).reshape(len(y), -1, len(first)) for v in (middle, slopes))
+            else:
+                middle, slopes = probe.rows(edge, -1)[0] @ first.T, gradient @ second
+            # The whole layer's effect, less that of the components which stay. Intercepts make up for the means.
+            parts = ((middle - middle.mean((0, 1))) * slopes).sum(1)
+            rest = ((y - y.mean((0, 1))) * gradient).sum((1, 2)) - parts.sum(1)
+            curves.append(np.append(0, tail_damage(torch.cat([parts, rest[:, None]], 1), choice.levels[1:])))
+        return curves
+
+    def apply(self, student: Student, amounts: Sequence[int], findings: Findings | None) -> None:
+        ours, theirs = nodes.by_name(student.model), nodes.by_name(student.guide)
+        for index, (original, rank) in enumerate(zip(self.layers, amounts, strict=True)):
+            if rank == WHOLE:
+                continue
+            name, shape = original.node.name, original.kernel.shape
+            if findings is None:
+                rows, columns = shape[1] * prod(shape[2:3]), shape[0] * prod(shape[3:])
+                left, right = (_filler(*size) for size in ((rows, rank), (rank, columns)))
+            else:
+                left, right = findings[f"rank/{index}/left"][:, :rank], findings[f"rank/{index}/right"][:rank]
+            first, second = _kernels(left, right, shape)
+            layer = linear(ours[name])
+            assert layer is not None
+            axes = student.kept.get(layer.node.inputs[1].name, {})
+            stored_first = layer.is_convolution or attribute(layer.node, "transB")
+            outputs, inputs = (axes.get(axis, slice(None)) for axis in ((0, 1) if stored_first else (1, 0)))
+            if findings is not None:
+                student.side_values.append(_insert_first(theirs[name], first).name)
+            layer.node.replace_input_with(0, _insert_first(layer.node, first[:, inputs]))
+            if layer.is_convolution:
+                geometry = split_geometry(layer.node, shape[2:])[1]
+                nodes.become(layer.node, "Conv", layer.node.inputs, **geometry)
+            layer.write(second[outputs], layer.bias)
+
+
+def factorise(matrix: Tensor, covariance: Tensor, metric: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """L and R whose leading parts minimise tr(EᵀCE·G) for E = matrix - L·R, at every rank up to the given one."""
+    colour = torch.linalg.cholesky(metric.double() / metric.trace())
+    weighted = matrix @ colour.float()
+    energies, directions = torch.linalg.eigh(weighted.T @ (covariance / covariance.trace()) @ weighted)
+    directions = directions.flip(1)[:, :rank]
+    left = weighted @ directions
+    right = torch.linalg.solve_triangular(colour.T, directions.double(), upper=True).T.float()
+    # Equal variances in the middle suit int8, which has one scale for all its channels.
+    spread = ((covariance @ left) * left).sum(0).clamp(min=0).sqrt()
+    spread = (spread + 1e-3 * spread.max() + 1e-20) / covariance.diagonal().mean().sqrt()
+    balance = (spread / right.norm(dim=1).clamp(min=1e-20)).sqrt()
+    return left / balance, right * balance[:, None]
+
+
+def _filler(rows: int, columns: int) -> np.ndarray:
+    return np.resize(np.random.default_rng(0).normal(0, rows**-0.5, 4099).astype(np.float32), (rows, columns))
+
+
+def _insert_first(node: ir.Node, kernel: np.ndarray) -> ir.Value:
+    kernel = kernel.astype(nodes.constant(node.inputs[1]).dtype)
+    if node.op_type == "Conv":
+        geometry = split_geometry(node, nodes.constant(node.inputs[1]).shape[2:])[0]
+        return nodes.insert(node, "Conv", [node.inputs[0], kernel], middle_name(node.name), **geometry)
+    return nodes.insert(node, node.op_type, [node.inputs[0], kernel.T], middle_name(node.name))

@@ -1,0 +1,135 @@
+"""Select plans under T(α), and correct T by timing them on the target."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from compressnas.devices.base import Device
+from compressnas.latency.timing import Comparison, Estimate, compare
+from compressnas.pipeline.goals import Goal
+from compressnas.pipeline.plan_latency import PlanLatency
+from compressnas.search import greedy
+from compressnas.search.space import Measure, Plan, Region
+
+# The load to aim at: close to the budget, with room for the noise of the final measurement.
+LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.95, 0.97, 0.988
+MAX_CORRECTIONS = 10
+# How much of a lever's first-order damage is left after recovery, relative to width's.
+LASTING = {"width": 1.0, "rank": 1.0, "depth": 1.0, "resolution": 1.0, "precision": 1.0} | eval(os.environ.get("LASTING", "{}"))
+TILT = 3.0
+
+
+@dataclass(frozen=True)
+class Proposal:
+    plan: Plan
+    region: Region
+    tilt: Mapping[str, float] = field(default_factory=dict)  # Factors on some levers' damage.
+    timing: Comparison | None = None
+
+
+class Planner:
+    def __init__(self, latency: PlanLatency, damage: np.ndarray, device: Device | None, original_ms: float) -> None:
+        self.latency, self.plans = latency, latency.layers.plans
+        self._damage, self._device, self._original_ms = damage, device, original_ms
+        self._unit = latency.one(self.plans.original)
+        self._timed: dict[bytes, Comparison] = {}
+
+    def damage(self, tilt: Mapping[str, float]) -> Measure:
+        table = self._damage.copy()
+        for lever in self.plans.levers:
+            table[self.plans.span(lever.name)] *= LASTING[lever.name] * tilt.get(lever.name, 1)
+        return lambda plans: (table[np.arange(len(table)), plans] * self.plans.matters(plans)).sum(axis=1)
+
+    def estimate(self, plan: Plan) -> float:
+        return float(self.damage({})(plan[None])[0])
+
+    def predicted_ms(self, plan: Plan) -> float:
+        return self.latency.one(plan) / self._unit * self._original_ms
+
+    def time(self, plan: Plan, content: bytes | None = None, seconds: float = 0.8, loads: int = 2) -> Comparison:
+        """The plan's time beside the original's: measured, or by the table alone where there is no device."""
+        if self._device is None:
+            ms = self.predicted_ms(plan)
+            return Comparison(*(Estimate(x, x, x) for x in (self._original_ms, ms, self._original_ms / ms)))
+        subject = self.plans.subject
+        if content is not None:
+            return compare(self._device, subject.content, content, subject.feed, seconds, loads)
+        if plan.tobytes() not in self._timed:
+            self._timed[plan.tobytes()] = self.time(plan, self.plans.skeleton(plan), seconds, loads)
+        return self._timed[plan.tobytes()]
+
+    def _regions(self) -> list[Region]:
+        """Resolution and the precision switch change every layer at once, so each setting is searched alone."""
+        regions, plans = [self.plans.everything], self.plans
+        if switch := plans.span("precision")[:1]:
+            regions = [regions[0].pin(switch, 1), regions[0].pin(plans.span("precision"), 0)]
+        for choice in plans.span("resolution"):
+            regions = [region.pin([choice], level) for region in regions for level in range(region.last[choice] + 1)]
+        return regions
+
+    def cheapest(self) -> Proposal:
+        regions = self._regions()
+        resolution = self.plans.span("resolution")
+        lowest = [region for region in regions if (region.last[resolution] == self.plans.everything.last[resolution]).all()]
+        floors = [Proposal(greedy.cheapest(region, self.latency), region) for region in {id(r): r for r in (regions[0], *lowest)}.values()]
+        return min(floors, key=lambda proposal: self.latency.one(proposal.plan))
+
+    def _budget(self, goal: Goal) -> float:
+        return AIM * goal.share(self._original_ms) * self._unit
+
+    def _propose(self, region: Region, tilt: Mapping[str, float], budget: float, start: Plan | None = None) -> list[Proposal]:
+        plan = greedy.select(region, self.damage(tilt), self.latency, budget, start)
+        return [] if plan is None else [Proposal(plan, region, tilt)]
+
+    def proposals(self, goal: Goal, count: int) -> list[Proposal]:
+        """Different plans for one goal, the most promising first. Damage does not add up exactly, so trials decide."""
+        budget, found = self._budget(goal), []
+        for region in self._regions():
+            if self.estimate(region.first) < TILT * min((self.estimate(own.plan) for own in found), default=np.inf):
+                found += self._propose(region, {}, budget, region.first)
+        found.sort(key=lambda proposal: self.estimate(proposal.plan))
+        if not found:
+            return []
+        best = min(found[0], *self._propose(found[0].region, {}, budget), key=lambda own: self.estimate(own.plan))
+        others: list[Proposal] = []
+        if count > 1:
+            shaping = [name for name in ("width", "depth", "rank") if self.plans.span(name)]
+            for name in shaping if len(shaping) > 1 else ():
+                others += self._propose(best.region, {name: 1 / TILT}, budget, best.plan)
+            for lever in self.plans.levers if len(self.plans.levers) > 1 else ():
+                rest = [i for other in self.plans.levers if other is not lever for i in self.plans.span(other.name)]
+                others += self._propose(self.plans.everything.pin(rest, 0), {}, budget)
+        ranked = [best, *found[1:3], *sorted(others, key=lambda own: self.estimate(own.plan))]
+        distinct = {(own.plan * self.plans.matters(own.plan[None])[0]).tobytes(): own for own in reversed(ranked)}
+        ranked = [own for own in ranked if any(own is kept for kept in distinct.values())]
+        return [own for own in ranked if self.estimate(own.plan) <= TILT * self.estimate(best.plan)][:count]
+
+    def corrected(self, proposal: Proposal, goal: Goal, attempts: int, margin: float = 1.0) -> Proposal:
+        """Time the plan; if it misses or leaves budget unused, correct T by that measurement and select again.
+
+        After `attempts` it settles for any plan that fits. If none does, the fastest one comes back.
+        """
+        fitting: list[Proposal] = []
+        missing: list[Proposal] = []
+        under, over = 0.0, np.inf  # What T said of the plans that fitted, and of those that missed.
+        for attempt in range(1, MAX_CORRECTIONS + 1):
+            timing = self.time(proposal.plan)
+            load, predicted = goal.load(timing) * margin, self.latency.one(proposal.plan)
+            if os.environ.get("V"): print("load", round(load, 3), round(predicted / self._unit * timing.speedup.value, 3), self.estimate(proposal.plan), flush=True)
+            (fitting if load <= HIGHEST_LOAD else missing).append(replace(proposal, timing=timing))
+            if LOWEST_LOAD <= load <= HIGHEST_LOAD or (fitting and attempt >= attempts):
+                break
+            under, over = (max(under, predicted), over) if load <= HIGHEST_LOAD else (under, min(over, predicted))
+            budget = predicted * AIM / load
+            budget = budget if under < budget < over or under >= over or not fitting or not missing else (under + over) / 2
+            tried = {own.plan.tobytes() for own in (*fitting, *missing)}
+            again = self._propose(proposal.region, proposal.tilt, budget, proposal.plan)
+            proposal = again[0] if again else self.cheapest()
+            if proposal.plan.tobytes() in tried:
+                break
+        if not fitting:
+            return min(missing, key=lambda own: goal.load(own.timing))  # type: ignore[arg-type]
+        snug = [own for own in fitting if goal.load(own.timing) * margin >= 0.92]  # type: ignore[arg-type]
+        return min(snug or fitting, key=lambda own: float(self.damage(own.tilt)(own.plan[None])[0]))

@@ -1,0 +1,40 @@
+"""The time limit, and the progress bars that go with it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+
+class Clock:
+    def __init__(self, limit: float, show: bool, started: float | None = None) -> None:
+        self.limit = limit
+        self.stages: dict[str, float] = {}
+        self._started = started or time.monotonic()
+        self._console = Console(stderr=True, quiet=not show, markup=False, highlight=False)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def left(self) -> float:
+        return self.limit - self.elapsed
+
+    def say(self, message: str) -> None:
+        self._console.print(f"[{self.elapsed:5.0f} s] {message}", soft_wrap=True)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[Callable[[float], None]]:
+        """Yields a function that takes the share done. Without a terminal there is a line in place of the bar."""
+        start = self.elapsed
+        columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+        drawn = self._console.is_terminal and not self._console.quiet
+        if not drawn:
+            self.say(name)
+        with Progress(*columns, console=self._console, disable=not drawn, transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task(name, total=1)
+            yield lambda share: bar.update(task, completed=share)
+        self.stages[name] = round(self.stages.get(name, 0) + self.elapsed - start, 2)

@@ -1,0 +1,134 @@
+"""What a compression hands back, and the output folder that it goes into."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx_ir as ir
+
+from compressnas.errors import InputError, first_line
+from compressnas.graph import nodes
+
+if TYPE_CHECKING:
+    from torch import nn
+
+TOOL = "compressnas"
+_FILES = ("model.onnx", "closest.onnx", "report.json")  # A model leaves first and arrives last.
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore")
+_STAGING = ".compressnas-"
+
+
+@dataclass
+class Result:
+    report: dict[str, Any]
+    content: bytes = field(repr=False)  # The ONNX file; after a miss, the closest candidate's.
+    float_model: ir.Model = field(repr=False)
+    baked_batch: int | None = None  # The model's fixed batch size, where the module need not keep to it.
+    folder: Path | None = None
+
+    @property
+    def status(self) -> str:
+        return self.report["status"]
+
+    @property
+    def latency_ms(self) -> float | None:
+        return self.report["latency_ms"]
+
+    @property
+    def speedup(self) -> float:
+        return self.report["speedup"]
+
+    @property
+    def fidelity(self) -> float:
+        return self.report["fidelity"]
+
+    @property
+    def path(self) -> Path | None:
+        """Of `model.onnx`. A miss has none."""
+        return None if self.folder is None or self.status == "missed" else self.folder / "model.onnx"
+
+    def module(self) -> "nn.Module":
+        """The result as a trainable PyTorch module, in float32 whatever its precision."""
+        from compressnas.execution.network import Network
+
+        return Network(nodes.copy(self.float_model), baked_batch=self.baked_batch)
+
+
+def _is_our_report(path: Path) -> bool:
+    try:
+        return json.loads(path.read_bytes())["tool"] == TOOL
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _foreign(folder: Path) -> Path | None:
+    """The first thing in a folder that no run of ours left there."""
+    signed = _is_our_report(folder / "report.json")
+    for entry in sorted(folder.iterdir()):
+        if entry.name in _LITTER or entry.name.startswith(_STAGING) or (signed and entry.name in _FILES):
+            continue
+        nested = entry.is_dir() and not entry.is_symlink() and re.fullmatch(r"previous|[\d.e+-]+(x|ms)", entry.name)
+        if stranger := _foreign(entry) if nested else entry:
+            return stranger
+    return None
+
+
+def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
+    resolved = folder.resolve()
+    for path in (Path(own).expanduser() for own in inputs if isinstance(own, str | os.PathLike)):
+        if path.exists() and (path.resolve().is_relative_to(resolved) or path.parent.resolve().is_relative_to(resolved)):
+            raise InputError(f"The output folder {folder} holds the input {path}; choose another --out.")
+    existing = next(own for own in (resolved, *resolved.parents) if own.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, so {folder} cannot be the output folder; choose another --out.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write to {existing}; choose another --out.")
+    if folder.exists() and (stranger := _foreign(folder)):
+        raise InputError(f"The output folder holds {stranger}, which is not a result of ours; choose a new or empty --out.")
+
+
+def _write(result: Result, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / ("closest.onnx" if result.status == "missed" else "model.onnx")).write_bytes(result.content)
+    (folder / "report.json").write_text(json.dumps(result.report, indent=2) + "\n")
+
+
+def _arrival(entry: Path) -> int:
+    return -_FILES.index(entry.name) if entry.name in _FILES else -len(_FILES)
+
+
+def publish(results: Sequence[Result], folder: Path, curve: dict[str, Any]) -> None:
+    """Everything is written aside and then renamed into place, so a model never stands beside another's report."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
+            staging = Path(name)
+            for result in results:
+                place = result.report["goal"]["label"] if len(results) > 1 else ""
+                _write(result, staging / place)
+                result.folder = folder / place
+            if len(results) > 1:
+                (staging / "report.json").write_text(json.dumps(curve, indent=2) + "\n")
+            _retire(folder)
+            for entry in sorted(staging.iterdir(), key=_arrival):
+                entry.rename(folder / entry.name)
+    except OSError as error:
+        raise InputError(f"Cannot write the result into {folder} ({first_line(error)}); free it and run again.") from error
+
+
+def _retire(folder: Path) -> None:
+    previous = folder / "previous"
+    earlier = [e for e in folder.iterdir() if e != previous and e.name not in _LITTER and not e.name.startswith(_STAGING)]
+    if not earlier:
+        return
+    if previous.exists() and _foreign(previous) is None:
+        shutil.rmtree(previous)
+    previous.mkdir(exist_ok=True)
+    for entry in sorted(earlier, key=_arrival, reverse=True):
+        entry.rename(previous / entry.name)

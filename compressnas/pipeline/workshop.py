@@ -1,0 +1,71 @@
+"""From a plan to a model that is ready to ship: refit, distil, lower the precision, judge."""
+
+import time
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from compressnas.devices.base import Device
+from compressnas.levers.base import Findings
+from compressnas.levers.quantisation import calibrate
+from compressnas.pipeline.planner import Planner, Proposal
+from compressnas.pipeline.plans import lowered
+from compressnas.pipeline.progress import Clock
+from compressnas.recovery.augment import Augmenter
+from compressnas.recovery.distil import Distiller
+from compressnas.recovery.fidelity import Judge, Quality
+from compressnas.recovery.refit import Refit
+from compressnas.recovery.student import Student
+from compressnas.recovery.teacher import Teacher
+
+CALIBRATION_SAMPLES = 48
+MAX_JUDGED = 512
+
+
+@dataclass(frozen=True)
+class Candidate:
+    planner: Planner
+    proposal: Proposal
+    float_model: ir.Model
+    content: bytes
+    quality: Quality  # On the choosing split.
+
+
+class Workshop:
+    def __init__(self, teacher: Teacher, judge: Judge, device: Device, clock: Clock, seed: int) -> None:
+        self.teacher, self._judge, self._device, self._clock, self._seed = teacher, judge, device, clock, seed
+        self._augmenter = Augmenter(teacher, seed)
+        self._reduce_range: bool | None = None
+        affordable = int(0.01 * clock.limit / teacher.seconds_per_sample)
+        self._judged = teacher.samples.choose[: min(max(affordable, 32), MAX_JUDGED)]
+        self.finishing_seconds = 1 + 2 * len(self._judged) * teacher.seconds_per_sample
+
+    def refitted(self, planner: Planner, proposal: Proposal, findings: Findings, seconds: float) -> Student:
+        student = planner.plans.student(proposal.plan, findings)
+        if set(planner.plans.used(proposal.plan)) - {"precision"}:
+            refit = Refit(student, self.teacher, self._augmenter, self._seed)
+            with self._clock.stage("Refitting") as advance:
+                refit.run(refit.affordable(seconds), advance)
+        return student
+
+    def distil(self, student: Student, seconds: float) -> None:
+        with self._clock.stage("Distilling") as advance:
+            Distiller(student, self.teacher, self._augmenter, self._seed).run(seconds, advance)
+
+    def finish(self, planner: Planner, proposal: Proposal, student: Student) -> Candidate:
+        start = time.monotonic()
+        model, precision = planner.plans.finished(student), planner.plans.precision(proposal.plan)
+        floats, ranges = planner.plans.float_nodes(proposal.plan), None
+        if precision == "int8":
+            batches = self.teacher.batches(self.teacher.samples.fit[:CALIBRATION_SAMPLES])
+            ranges = calibrate(self.teacher.executor(model), (batch.feed for batch in batches))
+        trials = {}
+        # Whether the target saturates on full-range weights is found by trying both, once.
+        for narrow in [False, True] if precision == "int8" and self._reduce_range is None else [bool(self._reduce_range)]:
+            content = lowered(model, precision, floats, ranges, narrow)
+            quality = self._judge.assess(self._device.load(content), self._judged)
+            trials[narrow] = Candidate(planner, proposal, model, content, quality)
+        narrow = min(trials, key=lambda own: trials[own].quality.divergence)
+        self._reduce_range = narrow if len(trials) > 1 else self._reduce_range
+        self.finishing_seconds = (time.monotonic() - start) / len(trials)
+        return trials[narrow]
