@@ -1,6 +1,7 @@
 """The command line. It parses arguments, calls the Python function of the same name, and prints."""
 
 import json
+import os
 import sys
 import time
 from typing import Annotated, Any
@@ -154,6 +155,8 @@ def inspect(
 
 
 def main() -> None:
+    # OpenMP's idle threads spin for milliseconds, which slows everything manyfold once another process needs a core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     try:
         app()
     except CompressnasError as error:

@@ -20,7 +20,7 @@ from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import attribute
 from compressnas.graph.runtime import Trace
 from compressnas.levers.base import Choice, Findings, Lever
-from compressnas.levers.width import stepped_sizes, tail_damage
+from compressnas.levers.width import component_losses, stepped_sizes, tail_damage
 from compressnas.recovery.probes import Moments, Probe, Watched, thin
 from compressnas.recovery.student import Student
 
@@ -86,6 +86,7 @@ class Rank(Lever):
                 self.choices.append(Choice(layer.node.name, (WHOLE, *ranks), frozenset([layer.node.name])))
         self._moments: dict[int, tuple[Moments, Moments]] = defaultdict(lambda: (Moments(), Moments()))
         self._factors: dict[int, list[Tensor]] = {}
+        self._energies: dict[int, np.ndarray] = {}
 
     def watched(self) -> list[Watched]:
         return [item for layer in self.layers for item in ((layer.node.name, 0), layer.node.outputs[0].name)]
@@ -113,7 +114,7 @@ class Rank(Lever):
             if index in self._moments:
                 covariance, metric = (own.covariance() for own in self._moments.pop(index))
                 matrix = matrix.to(covariance.device)
-            left, right = factorise(matrix, covariance, metric, choice.levels[1])
+            left, right, self._energies[index] = factorise(matrix, covariance, metric, choice.levels[1])
             findings[f"rank/{index}/left"], findings[f"rank/{index}/right"] = left.cpu().numpy(), right.cpu().numpy()
             kernels = _kernels(left.cpu().numpy(), right.cpu().numpy(), layer.kernel.shape)
             self._factors[index] = [torch.tensor(kernel, device=matrix.device) for kernel in kernels]
@@ -127,20 +128,21 @@ class Rank(Lever):
                 continue
             edge, output = (layer.node.name, 0), layer.node.outputs[0].name
             first, second = self._factors[index]
-            y, gradient = probe.rows(output, layer.channel_axis)
+            gradient = probe.rows(output, layer.channel_axis)[1]
             if layer.is_convolution:
                 geometry = split_geometry(layer.node, layer.kernel.shape[2:])
                 middle = conv(probe.tensors[edge][0], first, **geometry[0]).requires_grad_()  # type: ignore[arg-type]
                 with torch.enable_grad():
                     rebuilt = conv(middle, second, **geometry[1])  # type: ignore[arg-type]
                 slopes = torch.autograd.grad(rebuilt, middle, probe.tensors[output][1])[0]
-                middle, slopes = (v.detach().movedim(1, -1).reshape(len(y), -1, len(first)) for v in (middle, slopes))
+                middle, slopes = (v.detach().movedim(1, -1).reshape(len(gradient), -1, len(first)) for v in (middle, slopes))
             else:
                 middle, slopes = probe.rows(edge, -1)[0] @ first.T, gradient @ second
-            # The whole layer's effect, less that of the components which stay. Intercepts make up for the means.
-            parts = ((middle - middle.mean((0, 1))) * slopes).sum(1)
-            rest = ((y - y.mean((0, 1))) * gradient).sum((1, 2)) - parts.sum(1)
-            curves.append(np.append(0, tail_damage(torch.cat([parts, rest[:, None]], 1), choice.levels[1:])))
+            losses = component_losses(((middle - middle.mean((0, 1))) * slopes).sum(1))  # Intercepts keep the means.
+            # The components beyond the highest rank are priced by their energy, at the rate of those just before.
+            late, energies = len(losses) // 2, self._energies[index]
+            rest = losses[late:].sum() * energies[len(losses) :].sum() / (energies[late : len(losses)].sum() + 1e-30)
+            curves.append(np.append(0, tail_damage(np.append(losses, rest), choice.levels[1:])))
         return curves
 
     def apply(self, student: Student, amounts: Sequence[int], findings: Findings | None) -> None:
@@ -169,8 +171,11 @@ class Rank(Lever):
             layer.write(second[outputs], layer.bias)
 
 
-def factorise(matrix: Tensor, covariance: Tensor, metric: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """L and R whose leading parts minimise tr(EᵀCE·G) for E = matrix - L·R, at every rank up to the given one."""
+def factorise(matrix: Tensor, covariance: Tensor, metric: Tensor, rank: int) -> tuple[Tensor, Tensor, np.ndarray]:
+    """L and R whose leading parts minimise tr(EᵀCE·G) for E = matrix - L·R, at every rank up to the given one.
+
+    Also the relative energies of all components, the largest first.
+    """
     colour = torch.linalg.cholesky(metric.double() / metric.trace())
     weighted = matrix @ colour.float()
     energies, directions = torch.linalg.eigh(weighted.T @ (covariance / covariance.trace()) @ weighted)
@@ -181,7 +186,7 @@ def factorise(matrix: Tensor, covariance: Tensor, metric: Tensor, rank: int) -> 
     spread = ((covariance @ left) * left).sum(0).clamp(min=0).sqrt()
     spread = (spread + 1e-3 * spread.max() + 1e-20) / covariance.diagonal().mean().sqrt()
     balance = (spread / right.norm(dim=1).clamp(min=1e-20)).sqrt()
-    return left / balance, right * balance[:, None]
+    return left / balance, right * balance[:, None], energies.flip(0).clamp(min=0).cpu().numpy()
 
 
 def _filler(rows: int, columns: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Resolution: a Resize after the input, where the outputs keep their shapes."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -61,5 +60,5 @@ class Resolution(Lever):
     def apply(self, student: Student, amounts: Sequence[int], findings: Findings | None) -> None:
         if amounts[0] != self.choices[0].levels[0]:
             self._resize(student.model, amounts[0])
-            if not os.environ.get("FULLGUIDE"):
-                self._resize(student.guide, amounts[0])
+            # The refit follows the original at the same size. Chasing its full-size features does more harm than good.
+            self._resize(student.guide, amounts[0])

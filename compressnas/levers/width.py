@@ -102,7 +102,8 @@ class Width(Lever):
                     values, gradients = self._rows(probe, group, reader)
                     effect = (((values - mean) @ whiten) * (gradients @ colour)).sum((1, 2))
                     effects[len(effect)] = effects.get(len(effect), 0) + effect
-            curves.append(sum((tail_damage(e, choice.levels) for e in effects.values()), np.zeros(len(choice.levels))))
+            losses = sum((component_losses(effect) for effect in effects.values()), np.zeros(len(group.units)))
+            curves.append(tail_damage(losses, choice.levels))
         return curves
 
     def apply(self, student: Student, amounts: Sequence[int], findings: Findings | None) -> None:
@@ -113,7 +114,14 @@ class Width(Lever):
         student.kept = cut(student.model, self.coupling, np.concatenate(removed))
 
 
-def tail_damage(effects: Tensor, kept_counts: Sequence[int]) -> np.ndarray:
-    """From [sample, component] effects, the summed squared effect of losing all components after each count."""
-    tails = effects.flip(1).cumsum(1).flip(1).square().sum(0).cpu().numpy()
-    return np.append(tails, 0)[np.minimum(kept_counts, len(tails))]
+def component_losses(effects: Tensor) -> np.ndarray:
+    """From [sample, component] effects, what losing each component costs.
+
+    The products between components are left out: they are mostly noise, and the rest is a change of scale that the
+    refit undoes.
+    """
+    return effects.square().sum(0).cpu().numpy()
+
+
+def tail_damage(losses: np.ndarray, kept_counts: Sequence[int]) -> np.ndarray:
+    return np.append(losses[::-1].cumsum()[::-1], 0)[list(kept_counts)]

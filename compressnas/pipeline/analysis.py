@@ -12,6 +12,7 @@ from compressnas.levers.base import Findings, Lever
 from compressnas.levers.resolution import Resolution
 from compressnas.pipeline import store
 from compressnas.pipeline.plans import Plans
+from compressnas.recovery.heads import SCALES
 from compressnas.recovery.probes import Probe, probes
 from compressnas.recovery.teacher import Teacher
 
@@ -33,18 +34,18 @@ def _timed(passing: Iterator[Probe], seconds: float, advance: Callable[[float], 
 @torch.no_grad()
 def _resolution_damage(lever: Resolution, teacher: Teacher, seconds: float) -> np.ndarray:
     networks = [teacher.executor(model) for model, _ in lever.variants]
-    start, total, count = time.monotonic(), np.zeros(len(networks)), 0
+    start, total, count = time.monotonic(), np.zeros((len(networks), len(teacher.heads), len(SCALES))), 0
     for batch in teacher.batches(teacher.samples.fit[:MAX_SAMPLES]):
         original = teacher.network.run(batch.feed)
         for level, network in enumerate(networks):
             try:
-                total[level] += float(teacher.divergence(network.run(batch.feed), original)) * len(batch.indices)
+                total[level] += teacher.by_scale(network.run(batch.feed), original).numpy() * len(batch.indices)
             except RuntimeError:  # Samples of another size than the timed one do not divide evenly.
                 total[level] = 1e9
         count += len(batch.indices)
         if count >= MIN_SAMPLES and time.monotonic() - start > seconds:
             break
-    return np.append(0, total / count)
+    return np.append(0, total.min(axis=2).sum(axis=1) / count)
 
 
 def _run(plans: Plans, teacher: Teacher, seconds: float, seed: int, advance: Callable[[float], None]) -> Findings:
@@ -67,12 +68,12 @@ def _run(plans: Plans, teacher: Teacher, seconds: float, seed: int, advance: Cal
         damage += plans.by_level([curve for lever in levers for curve in lever.damage(probe)])
         count += probe.samples
     damage /= max(count, 1)
-    if resolution:
-        curve = _resolution_damage(resolution, teacher, 0.2 * seconds)
-        damage[plans.span("resolution"), : len(curve)] = curve
     # A cheaper level is never better, however the noise fell; the slope settles ties between levels.
     damage = np.maximum.accumulate(np.nan_to_num(damage, nan=1e9, posinf=1e9), axis=1)
     damage += np.arange(damage.shape[1]) * (1e-6 * np.median(damage[:, -1]) + 1e-11)
+    if resolution:  # Here a smaller size can be better: it may round up to the same last feature map.
+        curve = _resolution_damage(resolution, teacher, 0.2 * seconds)
+        damage[plans.span("resolution"), : len(curve)] = curve
     return findings | {"damage": damage, "seconds": np.array(seconds)}
 
 

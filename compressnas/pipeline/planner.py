@@ -16,8 +16,8 @@ from compressnas.search.space import Measure, Plan, Region
 # The load to aim at: close to the budget, with room for the noise of the final measurement.
 LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.95, 0.97, 0.988
 MAX_CORRECTIONS = 10
-# How much of a lever's first-order damage is left after recovery, relative to width's.
-LASTING = {"width": 1.0, "rank": 1.0, "depth": 1.0, "resolution": 1.0, "precision": 1.0} | eval(os.environ.get("LASTING", "{}"))
+# A dropped branch is priced whole, with the change of scale that the refit undoes; other levers' prices leave that out.
+LASTING = {"depth": 0.6}
 TILT = 3.0
 
 
@@ -39,7 +39,7 @@ class Planner:
     def damage(self, tilt: Mapping[str, float]) -> Measure:
         table = self._damage.copy()
         for lever in self.plans.levers:
-            table[self.plans.span(lever.name)] *= LASTING[lever.name] * tilt.get(lever.name, 1)
+            table[self.plans.span(lever.name)] *= LASTING.get(lever.name, 1) * tilt.get(lever.name, 1)
         return lambda plans: (table[np.arange(len(table)), plans] * self.plans.matters(plans)).sum(axis=1)
 
     def estimate(self, plan: Plan) -> float:

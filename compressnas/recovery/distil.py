@@ -8,6 +8,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from compressnas.execution.network import Values
-from compressnas.graph.nodes import RECURRENT, operator, weight
+from compressnas.graph.nodes import operator, weight
 from compressnas.recovery.augment import Augmenter
 from compressnas.recovery.compute import mixed_precision
 from compressnas.recovery.optimiser import Optimiser
@@ -23,28 +24,33 @@ from compressnas.recovery.student import Student
 from compressnas.recovery.teacher import Teacher
 from compressnas.samples.dataset import Batch
 
-E=os.environ.get
 FEATURES = 6
-FEATURE_WEIGHT = float(E("FW", 1))
-LABEL_WEIGHT = 0.1
-RATE = float(E("LR", 0.01))
-MAX_EPOCHS = 200
+FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
+RATES = tuple(2e-4 * 1.6**step for step in range(11))  # Each a share of a tensor's RMS, for one step.
+TOLERATED_RISE = 1.25
+MAX_EPOCHS = 100
 CHECKS = 6
-WARM_UP = 10
+HELD_OUT_BYTES = 300e6
+
+
+@dataclass(frozen=True)
+class _Lesson:
+    inputs: Values
+    theirs: Values
+    batch: Batch
 
 
 def _feature_names(student: Student, teacher: Teacher) -> list[str]:
-    """Values spread along the trunk: after joins and recurrent layers if there are any, else the layers' inputs."""
+    """Values spread along the trunk or, in a model without one, among the layers' inputs; and the last layer's input."""
     nodes = [step.node for step in teacher.executor(student.model).steps]
-    heads = {head.value for head in teacher.heads}
-    read = [node.inputs[0] for node in nodes if weight(node) is not None and node.inputs[0].producer() is not None]
-    read = [value for value in dict.fromkeys(read) if value.name in teacher.seen.floats and value.name not in heads]
-    trunk = [value for value in read if len(value.uses()) > 1]
-    last = [value for value in read[-1:] if value not in trunk]
-    pooled = [v.inputs[0] for v in nodes if operator(v) == "GlobalAveragePool"][-1:]
-    names = [value.name for value in (trunk + pooled if len(trunk) >= 3 else read)]
-    picks = np.unique(np.linspace(len(names) - 1, 0, FEATURES, endpoint=False).round().astype(int)) if names else []
-    return list(dict.fromkeys([*(names[pick] for pick in picks), *(value.name for value in last)]))
+    read = dict.fromkeys(node.inputs[0] for node in nodes if weight(node) is not None)
+    inner = [value for value in read if value.name in teacher.network.position and value.name in teacher.seen.floats]
+    trunk = [value for value in inner if len(value.uses()) > 1]
+    pooled = [node.inputs[0] for node in nodes if operator(node) == "GlobalAveragePool"][-1:]
+    values = trunk + pooled if len(trunk) >= 3 else inner
+    picks = np.linspace(len(values) - 1, 0, FEATURES, endpoint=False).round().astype(int) if values else []
+    names = dict.fromkeys(value.name for value in (*(values[pick] for pick in picks), *inner[-1:]))
+    return [name for name in names if name in teacher.network.position]
 
 
 class Distiller:
@@ -53,8 +59,9 @@ class Distiller:
         self._random = np.random.default_rng(seed)
         self._network = teacher.executor(student.model)
         self._features = _feature_names(student, teacher)
-        self._batch_size = int(E("BS", 0)) or int(np.clip(0.12 / teacher.seconds_per_sample, 8, 32))
-        self._piece = min(self._batch_size, 2 * teacher.batch_size)
+        self._batch_size = int(np.clip(0.4 / teacher.seconds_per_sample, 8, 32))
+        self._piece = min(self._batch_size, 2 * teacher.batch_size)  # Of a batch, at a time.
+        self._batches = self._stream()
         self._held: list[tuple[Values, Values]] = []
 
     def _stream(self) -> Iterator[Batch]:
@@ -65,83 +72,117 @@ class Distiller:
                 if self._piece != piece:
                     break
 
-    def _loss(self, batch: Batch) -> Tensor:
-        teacher, inputs = self._teacher, self._augmenter(self._network.start(batch.feed))
-        with mixed_precision(teacher.device):
-            with torch.no_grad():
-                theirs = teacher.network.advance(dict(inputs), keep=self._features)
-            ours = self._network.advance(inputs, keep=self._features)
-        loss = teacher.divergence(ours, theirs)
+    @torch.no_grad()
+    def _lesson(self) -> _Lesson:
+        batch = next(self._batches)
+        inputs = self._augmenter(self._network.start(batch.feed))
+        with mixed_precision(self._teacher.device):
+            return _Lesson(inputs, self._teacher.network.advance(dict(inputs), keep=self._features), batch)
+
+    def _loss(self, lesson: _Lesson) -> Tensor:
+        with mixed_precision(self._teacher.device):
+            ours = self._network.advance(dict(lesson.inputs), keep=self._features)
+        loss = self._teacher.divergence(ours, lesson.theirs) + LABEL_WEIGHT * self._label_loss(ours, lesson.batch)
         for name in self._features:
-            target = self._student.target(name, theirs[name].float(), ours[name].shape)
+            target = self._student.target(name, lesson.theirs[name].float(), ours[name].shape)
             if target is not None:
-                loss = loss + FEATURE_WEIGHT / len(self._features) * F.mse_loss(ours[name].float(), target) / (target.var() + 1e-12)
-        head = teacher.heads[0]
-        if batch.labels is not None and head.class_axis is not None and batch.labels.dtype.kind in "iu":
-            scores = ours[head.value].float().movedim(head.class_axis, -1).flatten(0, -2)
-            labels = torch.as_tensor(batch.labels, device=scores.device).flatten().long()
-            moved = self._augmenter.active and len(labels) > len(batch.labels)  # A crop moves each pixel's label.
-            if len(labels) == len(scores) and not moved:
-                known = (labels >= 0) & (labels < scores.shape[1])
-                loss = loss + LABEL_WEIGHT * F.cross_entropy(scores, labels.masked_fill(~known, -100)).nan_to_num()
+                error = F.mse_loss(ours[name].float(), target) / (target.var() + 1e-12)
+                loss = loss + FEATURE_WEIGHT / len(self._features) * error
         return loss
 
-    def _step(self, stream: Iterator[Batch], optimiser: Optimiser, rate: float) -> float:
-        total, count = 0.0, 0
+    def _label_loss(self, ours: Values, batch: Batch) -> Tensor | float:
+        head = self._teacher.heads[0]
+        if batch.labels is None or head.class_axis is None or batch.labels.dtype.kind not in "iu":
+            return 0.0
+        scores = ours[head.value].float().movedim(head.class_axis, -1).flatten(0, -2)
+        labels = torch.as_tensor(batch.labels.astype(np.int64), device=scores.device).flatten()
+        known = (labels >= 0) & (labels < scores.shape[1])
+        moved = self._augmenter.active and len(labels) > len(batch.labels)  # A crop moves each pixel's label.
+        if len(labels) != len(scores) or moved or not known.any():
+            return 0.0
+        return F.cross_entropy(scores[known], labels[known])
+
+    def _step(self, optimiser: Optimiser, rate: float) -> bool:
+        """False if the loss or its gradient is not finite."""
+        count = 0
         while count < self._batch_size:
-            batch = next(stream)
             try:
-                loss = self._loss(batch) * len(batch.indices) / self._batch_size
+                lesson = self._lesson()
+                loss = self._loss(lesson) * len(lesson.batch.indices) / self._batch_size
+                if not loss.requires_grad:
+                    return False
                 loss.backward()
             except torch.OutOfMemoryError:
                 if self._piece == 1:
-                    raise
+                    return False
                 self._piece //= 2
-                continue
-            total, count = total + float(loss.detach()), count + len(batch.indices)
-        norm = torch.nn.utils.get_total_norm([w.grad for w in self._network.parameters() if w.grad is not None])
-        if not (math.isfinite(total) and norm.isfinite()):
-            return math.inf
+            else:
+                count += len(lesson.batch.indices)
+        gradients = [own.grad for own in self._network.parameters() if own.grad is not None]
+        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+            self._network.zero_grad()
+            return False
         optimiser.step(rate)
-        return total
+        return True
+
+    def _find_rate(self, optimiser: Optimiser, deadline: float) -> float:
+        """Raise the rate step by step, which is also the warm-up, until it clearly hurts a fixed batch."""
+        self._step(optimiser, RATES[0] / 2)
+        lessons = [self._lesson() for _ in range(-(-self._batch_size // self._piece))]
+        lowest, found = math.inf, RATES[0]
+        for rate in RATES:
+            before = self._snapshot()
+            stepped = self._step(optimiser, rate)
+            with torch.no_grad():
+                loss = sum(float(self._loss(lesson)) for lesson in lessons)
+            if os.environ.get("V"): print("rate", round(rate, 4), round(loss, 4), flush=True)
+            if not (stepped and loss <= TOLERATED_RISE * lowest):
+                self._network.load_state_dict(before)
+                break
+            lowest, found = min(lowest, loss), rate
+            if time.monotonic() > deadline:
+                break
+        return found
 
     @torch.no_grad()
     def _held_out_loss(self, samples: int) -> float:
         teacher = self._teacher
-        if not self._held:
-            for batch in teacher.batches(teacher.samples.choose[:samples]):
-                self._held.append((self._network.start(batch.feed), teacher.network.run(batch.feed)))
-                if sum(x.nbytes for pair in self._held for values in pair for x in values.values()) > 300e6:
-                    break
+        for batch in () if self._held else teacher.batches(teacher.samples.choose[:samples]):
+            self._held.append((self._network.start(batch.feed), teacher.network.run(batch.feed)))
+            if sum(x.nbytes for pair in self._held for values in pair for x in values.values()) > HELD_OUT_BYTES:
+                break
         losses = [float(teacher.divergence(self._network.advance(dict(x)), y)) for x, y in self._held]
-        return float(np.nan_to_num(np.mean(losses), nan=math.inf))
+        return float(np.nan_to_num(np.mean(losses), nan=math.inf, posinf=math.inf))
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self._network.state_dict().items()}
 
-    def run(self, seconds: float, advance: Callable[[float], None] = lambda share: None) -> int:
-        """Train for at most this long, store the best weights in the student, and return the steps taken."""
+    def run(self, seconds: float, advance: Callable[[float], None] = lambda share: None) -> None:
+        """Train for at most this long, and store the best weights in the student."""
         began = time.monotonic()
-        held = max(int(0.02 * seconds / self._teacher.seconds_per_sample), 16)
+        held = max(int(0.01 * seconds / self._teacher.seconds_per_sample), 32)
         best, kept = self._held_out_loss(held), self._snapshot()
-        if E("V"): print("start", best, self._features, self._batch_size)
-        start = time.monotonic()
-        length = seconds - 1.5 * (start - began)
-        epochs = MAX_EPOCHS if self._augmenter.active else MAX_EPOCHS // 4
-        most = epochs * len(self._teacher.samples.fit) / self._batch_size
-        stream, optimiser, steps, checks, done = self._stream(), Optimiser(self._network.parameters()), 0, 1, 0.0
-        losses = []
+        end = began + seconds - (time.monotonic() - began)
+        optimiser = Optimiser(self._network.parameters())
+        rate = self._find_rate(optimiser, began + seconds / 2)
+        if os.environ.get("V"): print("start", best, rate, flush=True)
+        start, most = time.monotonic(), MAX_EPOCHS * len(self._teacher.samples.fit) / self._batch_size
+        steps, done, history = 0, 0.0, [math.inf]
         while done < 1:
+            stepped = self._step(optimiser, rate * (1 - done))
             steps += 1
-            losses.append(self._step(stream, optimiser, RATE * min(steps / WARM_UP, 1) * (1 - done)))
-            done = max((time.monotonic() - start) / length, steps / most)
+            done = max((time.monotonic() - start) / max(end - start, 1e-3), steps / most)
             advance(done)
-            if done >= checks / CHECKS:
-                checks += 1
-                loss = self._held_out_loss(held)
-                if E("V"): print(steps, round(np.mean(losses), 4), round(loss, 4), flush=True); losses = []
-                if loss < best:
-                    best, kept = loss, self._snapshot()
+            if stepped and done < len(history) / CHECKS:
+                continue
+            history.append(loss := self._held_out_loss(held) if stepped else math.inf)
+            if os.environ.get("V"): print(steps, round(loss, 4), flush=True)
+            if loss < best:
+                best, kept = loss, self._snapshot()
+            elif loss > 2 * best:  # It diverged: go back, more gently.
+                self._network.load_state_dict(kept)
+                optimiser, rate = Optimiser(self._network.parameters()), rate / 3
+            if rate < RATES[0] / 3 or (len(history) > 4 and min(history[-3:]) > 0.99 * min(history[:-3])):
+                break
         self._network.load_state_dict(kept)
         self._network.store()
-        return steps

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,8 +12,9 @@ import onnx_ir as ir
 from scipy.special import log_softmax
 
 from compressnas.errors import InputError
+from compressnas.graph.nodes import operator
 from compressnas.graph.runtime import Feed
-from compressnas.recovery.heads import class_axis, final_softmax
+from compressnas.recovery.heads import class_axis, final_softmax, softening
 from compressnas.samples.dataset import Batch, Samples
 
 Runner = Callable[[Feed], list[np.ndarray]]
@@ -81,8 +83,8 @@ class _Variance:
 class _Agreement:
     """Top-1 agreement, corrected for chance (Cohen's kappa)."""
 
-    def __init__(self, axis: int, probabilities: bool) -> None:
-        self._axis, self._probabilities = axis, probabilities
+    def __init__(self, axis: int, probabilities: bool, temperature: float) -> None:
+        self._axis, self._probabilities, self._temperature = axis, probabilities, temperature
         self._agreements: list[float] = []
         self._divergences: list[float] = []
         self._picks: Any = 0
@@ -95,7 +97,7 @@ class _Agreement:
         picks = both.argmax(-1)
         self._picks = self._picks + np.stack([np.bincount(own, minlength=both.shape[-1]) for own in picks])
         self._agreements.append(float(np.mean((picks[0] == picks[1]) & np.isfinite(both[0]).all(-1))))
-        logs = log_softmax((np.log(both + 1e-12) if self._probabilities else both) / 2, axis=-1)
+        logs = log_softmax((np.log(both + 1e-30) if self._probabilities else both) / self._temperature, axis=-1)
         self._divergences.append(float(2 * (np.exp(logs[1]) * (logs[1] - logs[0])).sum(-1).mean()))
 
     def result(self) -> tuple[float, tuple[float, float], float]:
@@ -115,12 +117,19 @@ class Judge:
         self._cache: dict[bytes, list[Run]] = {}
         first = list(islice(self._rollout(original, samples.fit), 16))
         states = set(samples.interface.states.values())
-        self._outputs = {
-            index: (class_axis(value, [run[index] for _, run in first], first[0][0].labels), final_softmax(value))
-            for index, value in enumerate(model.graph.outputs)
-            if value.name not in states and isinstance(first[0][1][index], np.ndarray)
-        }
-        self._scored = next((i for i, (axis, _) in self._outputs.items() if self._labelled(*first[0], i, axis)), None)
+        self._axes: dict[int, int | None] = {}
+        self._tallies: dict[int, Callable[[], _Variance | _Agreement]] = {}
+        for index, value in enumerate(model.graph.outputs):
+            outputs = [run[index] for _, run in first]
+            if value.name in states or not isinstance(outputs[0], np.ndarray):
+                continue
+            axis = self._axes[index] = class_axis(value, outputs, first[0][0].labels)
+            self._tallies[index] = _Variance
+            if axis is not None:
+                odds = operator(final_softmax(value)) == "Softmax"
+                scores = [np.log(x.astype(np.float32) + 1e-30) if odds else x for x in outputs]
+                self._tallies[index] = partial(_Agreement, axis, odds, softening(scores, axis))
+        self._scored = next((i for i, axis in self._axes.items() if self._labelled(*first[0], i, axis)), None)
         self.metric_name = "metric" if metric else None if self._scored is None else "top-1 accuracy"
 
     @staticmethod
@@ -163,7 +172,7 @@ class Judge:
 
     def _hits(self, batch: Batch, outputs: list[np.ndarray]) -> np.ndarray:
         assert self._scored is not None and batch.labels is not None
-        picks = outputs[self._scored].argmax(self._outputs[self._scored][0])
+        picks = outputs[self._scored].argmax(self._axes[self._scored])
         return (picks.reshape(batch.labels.shape) == batch.labels)[: len(batch.indices)].ravel()
 
     def check_labels(self) -> None:
@@ -173,7 +182,7 @@ class Judge:
         hits, classes = [], 2
         for batch, outputs in runs:
             hits.append(self._hits(batch, outputs))
-            classes = outputs[self._scored].shape[self._outputs[self._scored][0]]
+            classes = outputs[self._scored].shape[self._axes[self._scored]]
             if len(hits) == 24 and np.concatenate(hits).mean() > 0.4 + 0.8 / classes:
                 return
         right, chance = np.concatenate(hits), 1 / classes
@@ -184,10 +193,7 @@ class Judge:
             )
 
     def assess(self, runner: Runner, indices: np.ndarray) -> Quality:
-        tallies = {
-            index: _Variance() if axis is None else _Agreement(axis, softmax is not None and softmax.op_type == "Softmax")
-            for index, (axis, softmax) in self._outputs.items()
-        }
+        tallies = {index: make() for index, make in self._tallies.items()}
         collected: list[tuple[Any, ...]] = []
         for theirs, (batch, ours) in zip(self._reference(indices), self._rollout(runner, indices), strict=True):
             for index, tally in tallies.items():

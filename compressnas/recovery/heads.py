@@ -11,7 +11,8 @@ from torch import Tensor
 
 from compressnas.graph.nodes import REARRANGING, attribute, operator
 
-TEMPERATURE = 2.0  # Softened, the confident samples say something too.
+CONFIDENCE = 0.55  # Class scores are softened down to this mean top probability, so that sure samples say something too.
+SCALES = torch.logspace(-1, 1, 41, base=2)
 _CLASS_NAME = re.compile(r"logit|class|prob", re.IGNORECASE)
 
 
@@ -20,24 +21,36 @@ class Head:
     value: str
     class_axis: int | None
     variance: float
+    temperature: float = 1.0
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         """A mean over samples. For small differences it is the square that `probe` estimates."""
         student, teacher = student.float(), teacher.float()
         if self.class_axis is None:
             return (student - teacher).square().mean() / self.variance
-        ours, theirs = ((x / TEMPERATURE).log_softmax(self.class_axis) for x in (student, teacher))
+        ours, theirs = ((x / self.temperature).log_softmax(self.class_axis) for x in (student, teacher))
         return 2 * (theirs.exp() * (theirs - ours)).sum(self.class_axis).mean()
+
+    def by_scale(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """The divergence at each of `SCALES` times the student's class scores, which changes none of its answers."""
+        scales = SCALES if self.class_axis is not None else torch.ones_like(SCALES)
+        return torch.stack([self.divergence(student * scale, teacher) for scale in scales.tolist()]).cpu()
 
     def probe(self, teacher: Tensor, samples: int, random: torch.Generator) -> Tensor:
         """A random direction v with E[(v·Δ)²] = the divergence of Δ, summed over the samples."""
         noise = torch.randn(teacher.shape, generator=random).to(teacher.device)
         if self.class_axis is None:
             return noise * (samples / teacher.numel() / self.variance) ** 0.5
-        odds = (teacher / TEMPERATURE).softmax(self.class_axis)
+        odds = (teacher / self.temperature).softmax(self.class_axis)
         noise = noise * odds.sqrt()
         positions = teacher.numel() / teacher.shape[self.class_axis] / samples
-        return (noise - odds * noise.sum(self.class_axis, keepdim=True)) / TEMPERATURE / positions**0.5
+        return (noise - odds * noise.sum(self.class_axis, keepdim=True)) / self.temperature / positions**0.5
+
+
+def softening(outputs: Sequence[np.ndarray], axis: int) -> float:
+    scores = torch.cat([torch.from_numpy(x).float().movedim(axis, -1).flatten(0, -2)[:4096] for x in outputs])
+    temperatures = (1.25**step for step in range(6))
+    return next((t for t in temperatures if (scores / t).softmax(-1).amax(-1).mean() <= CONFIDENCE), 1.25**6)
 
 
 def final_softmax(value: ir.Value) -> ir.Node | None:

@@ -41,6 +41,13 @@ def solve(problem: Regression, weights: Tensor, bias: Tensor, sweeps: int = 0) -
     centre, shift = (v.mean(1, keepdim=True) * problem.intercept for v in (x, errors))
     x -= centre
     errors -= shift
+    # The ridge pulls toward the old weights at their best scale: earlier layers' fits shrink the signal.
+    signal = problem.y - errors
+    signal -= signal.mean(1, keepdim=True) if problem.intercept else bias
+    gain = (signal * errors).sum() / (signal.square().sum() + 1e-30)
+    errors -= signal.mul_(gain)
+    weights, bias = weights * (1 + gain), bias - gain * centre @ weights
+    del signal
     products, held = gram(x[:, :split]), x[:, split:]
     moments = x[:, :split].mT @ errors[:, :split]
     energy = products.diagonal(dim1=1, dim2=2)

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-import os
 
-MAX_ROTATED = int(os.environ.get("ROT", 1024))
+MAX_ROTATED = 1024
 MOMENTUM, SECOND_MOMENT, STATISTICS = 0.9, 0.98, 0.9
 REFRESH_EVERY = 20
 

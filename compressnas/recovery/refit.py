@@ -4,7 +4,6 @@ Batches wait at the current layer, so each sample passes through each model once
 amount of memory; more join as the activations get smaller, which is also where the layers need more rows.
 """
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,9 +16,10 @@ import torch
 from torch import Tensor
 
 from compressnas.execution.network import Network, Values
-from compressnas.graph.linear import Linear, linear
+from compressnas.graph.linear import Linear, linear, producing_layer
 from compressnas.graph.nodes import RECURRENT, constant, operand, operator, sole_user
 from compressnas.recovery.augment import Augmenter
+from compressnas.recovery.heads import SCALES
 from compressnas.recovery.least_squares import Regression, solve
 from compressnas.recovery.patches import as_rows, kernel_to_matrix, matrix_to_kernel, patches
 from compressnas.recovery.refit_recurrent import refit_recurrent
@@ -31,8 +31,9 @@ ROW_BYTES = 600e6
 MAX_UNKNOWNS = 8192
 MAX_SAMPLES = 4096
 VIEWS = 3  # Of each image, where time allows.
-SWEEPS = int(os.environ.get("SWEEPS", 3))
+SWEEPS = 3
 HELD_OUT_EVERY = 6
+RESCALING_SAMPLES = 48
 
 
 @dataclass
@@ -116,7 +117,7 @@ class Refit:
             rows = min(samples * positions, _row_count(samples, unknowns, unknowns * layer.groups + 4 * outputs))
             per_row = layer.groups * unknowns * (0.7 * unknowns + 150) + outputs * (unknowns + 60) * (4 + 2 * SWEEPS)
             work += rows * per_row + layer.groups * unknowns**3 * 1.5
-        return 2 * samples * self._teacher.seconds_per_sample + work / _multiply_adds_per_second(self._teacher.device)
+        return 2 * (samples + RESCALING_SAMPLES) * self._teacher.seconds_per_sample + work / _multiply_adds_per_second(self._teacher.device)
 
     def affordable(self, seconds: float) -> int:
         """The most samples that `run` can use in that time."""
@@ -151,6 +152,7 @@ class Refit:
             for node in (step.node, *([self._layers[index].output.producer()] if aim else [])):
                 self._network.reload(node)
             advance(index / len(self._network.steps))
+        _rescale_scores(self._student, self._teacher)
 
     def _cursors(self, samples: int, size: int) -> Iterator[_Cursor]:
         fit = self._teacher.samples.fit[:samples]
@@ -224,3 +226,20 @@ class Refit:
         weights, bias = solve(problem, weights, torch.tensor(layer.bias, device=device).view(groups, 1, -1), SWEEPS)
         if weights.isfinite().all() and bias.isfinite().all():
             layer.write(matrix_to_kernel(weights, kernel.shape).cpu().numpy(), bias.flatten().cpu().numpy())
+
+
+@torch.no_grad()
+def _rescale_scores(student: Student, teacher: Teacher) -> None:
+    """Least squares shrinks class scores, and a smaller image changes their scale. Restore the original's confidence."""
+    values = {value.name: value for node in student.model.graph for value in node.outputs}
+    layers = [producing_layer(values[head.value]) if head.class_axis is not None else None for head in teacher.heads]
+    if not any(layers):
+        return
+    network = teacher.executor(student.model)
+    # The choosing split, because on the samples that it was fitted to the student is surer than it will be.
+    batches = teacher.batches(teacher.samples.choose[:RESCALING_SAMPLES])
+    curves = sum(teacher.by_scale(network.run(batch.feed), teacher.network.run(batch.feed)) for batch in batches)
+    for layer, curve in zip(layers, curves, strict=True):  # type: ignore[arg-type]
+        if layer is not None and curve.min() < 0.95 * curve[len(SCALES) // 2]:
+            scale = float(SCALES[curve.argmin()])
+            layer.write(layer.kernel * scale, layer.bias * scale)

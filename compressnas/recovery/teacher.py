@@ -12,7 +12,7 @@ import torch
 from compressnas.execution.network import Network, Values, to_tensor
 from compressnas.graph.runtime import RUNTIME_ERRORS, Trace
 from compressnas.graph.structure import learned_outputs
-from compressnas.recovery.heads import Head, class_axis, final_softmax, variance_across
+from compressnas.recovery.heads import Head, class_axis, final_softmax, softening, variance_across
 from compressnas.samples.dataset import Batch, Samples
 
 BATCH_BYTES = 320e6  # Of all of a batch's activations; a backward pass needs about three times as much.
@@ -41,7 +41,8 @@ class Teacher:
                 seen_outputs = [run[position] for run in runs]
                 is_output = position < len(outputs) and value.name not in samples.interface.states.values()
                 axis = class_axis(outputs[position], seen_outputs, singles[0].labels) if is_output else None
-                self.heads.append(Head(value.name, axis, variance_across(seen_outputs)))
+                temperature = 1.0 if axis is None else softening(seen_outputs, axis)
+                self.heads.append(Head(value.name, axis, variance_across(seen_outputs), temperature))
             activations = 4 * sum(prod(seen.shapes.get(name, ())) for name in self.network.position)
             self.batch_size = int(np.clip(BATCH_BYTES * (self._baked or 1) // activations, 2, MAX_BATCH))
             self._choose_batching(singles, runs)
@@ -91,6 +92,10 @@ class Teacher:
 
     def divergence(self, student: Values, teacher: Values) -> torch.Tensor:
         return torch.stack([head.divergence(student[head.value], teacher[head.value]) for head in self.heads]).sum()
+
+    def by_scale(self, student: Values, teacher: Values) -> torch.Tensor:
+        """[head, scale]"""
+        return torch.stack([head.by_scale(student[head.value], teacher[head.value]) for head in self.heads])
 
 
 def _stacks(whole: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:

@@ -1,0 +1,131 @@
+"""Every pattern through every lever: analysis, surgery, refit, distillation and int8, with no timing involved."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from graphs import PATTERNS
+
+from compressnas.graph.runtime import open_session
+from compressnas.graph.storage import to_bytes
+from compressnas.levers.quantisation import calibrate
+from compressnas.pipeline.analysis import analyse
+from compressnas.pipeline.goals import LEVERS
+from compressnas.pipeline.plan_latency import PlanLayers
+from compressnas.pipeline.plans import Plans, lowered, make_levers
+from compressnas.pipeline.subject import load_subject
+from compressnas.recovery.augment import Augmenter
+from compressnas.recovery.distil import Distiller
+from compressnas.recovery.refit import Refit
+from compressnas.recovery.teacher import Teacher
+
+STEPS = {"convolution": 8, "matrix": 8}
+
+
+def prepared(name, levers, count=48):
+    proto, builder = PATTERNS[name]()
+    data = builder.samples(count)
+    subject = load_subject(proto, {key: array[:, :1] for key, array in data.items()} if name == "volume" else data)
+    teacher = Teacher(subject.model, subject.seen, subject.samples, torch.device("cpu"))
+    plans = Plans(subject, make_levers(subject, levers, STEPS, None if name == "half_precision" else "int8"))
+    return subject, teacher, plans
+
+
+def at_share(plans, share, *levers):
+    plan = plans.original.copy()
+    for span in map(plans.span, levers):
+        plan[span] = np.ceil(plans.everything.last[span] * share)
+    return plan
+
+
+@torch.no_grad()
+def divergence(teacher, student):
+    network = teacher.executor(student.model)
+    batches = teacher.batches([*teacher.samples.choose, *teacher.samples.verify])
+    return np.mean([float(teacher.divergence(network.run(b.feed), teacher.network.run(b.feed))) for b in batches])
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_all_levers_at_once_keep_the_interface_and_recovery_gains(name):
+    subject, teacher, plans = prepared(name, LEVERS)
+    findings = analyse(plans, teacher, 0.5, 0, lambda share: None)
+    plan = at_share(plans, 0.3, "width", "rank", "precision")
+    plan[plans.span("depth")[:1] + plans.span("resolution")] = 1
+    student, augmenter = plans.student(plan, findings), Augmenter(teacher, 0)
+    cut = divergence(teacher, student)
+    Refit(student, teacher, augmenter, 0).run(30)
+    Distiller(student, teacher, augmenter, 0).run(0.5)
+    assert divergence(teacher, student) < cut
+
+    model = plans.finished(student)
+    ranges = calibrate(teacher.executor(model), [batch.feed for batch in teacher.batches(teacher.samples.fit)])
+    content = lowered(model, plans.precision(plan), plans.float_nodes(plan), ranges, reduce_range=True)
+    before, after = (onnx.load_from_string(own) for own in (subject.content, content))
+    onnx.checker.check_model(after)
+    assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
+    if name != "detector":
+        exact, rounded = (open_session(own).run(None, subject.feed)[0] for own in (to_bytes(model), content))
+        assert np.linalg.norm(rounded - exact) <= 0.25 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_a_plans_layers_are_those_of_the_model_built_from_it(name, random):
+    subject, _, plans = prepared(name, ["width", "rank", "depth"], count=12)
+    plan = random.integers(plans.everything.last + 1)
+    built = load_subject(to_bytes(plans.finished(plans.student(plan, None))), shapes=subject.shapes)
+
+    def products(signatures):
+        return sorted((s.kind.split(" +")[0], *s[2:]) for s in signatures if s.inputs > 4 and s.positions > 1)
+
+    planned = [signature for _, signature in PlanLayers(plans).listing(plan)]
+    assert products(planned) == products(layer.signature() for layer in built.layers)
+
+
+@pytest.mark.parametrize(
+    ("name", "lever"),
+    [("resnet", "width"), ("resnet", "rank"), ("grouped", "width"), ("unet", "width"), ("crnn", "width"), ("gru_with_lengths", "width")],
+)
+def test_the_refit_alone_removes_much_of_the_damage(name, lever):
+    _, teacher, plans = prepared(name, [lever], count=300)
+    student = plans.student(at_share(plans, 0.4, lever), analyse(plans, teacher, 1, 0, lambda share: None))
+    cut = divergence(teacher, student)
+    Refit(student, teacher, Augmenter(teacher, 0), 0).run(240)
+    assert divergence(teacher, student) < 0.8 * cut
+
+
+def test_distillation_that_diverges_keeps_the_starting_weights(monkeypatch):
+    _, teacher, plans = prepared("resnet", ["width"])
+    student = plans.student(at_share(plans, 0.3, "width"), None)
+    before = to_bytes(student.model)
+
+    def poison(self, rate):
+        for state in self._states:
+            state.weight.data.fill_(np.nan)
+
+    monkeypatch.setattr("compressnas.recovery.optimiser.Optimiser.step", poison)
+    Distiller(student, teacher, Augmenter(teacher, 0), 0).run(1)
+    assert to_bytes(student.model) == before
+
+
+def test_distillation_goes_on_in_smaller_pieces_when_memory_runs_out(monkeypatch):
+    _, teacher, plans = prepared("resnet", ["width"])
+    student = plans.student(at_share(plans, 0.5, "width"), None)
+    before, loss = divergence(teacher, student), Distiller._loss
+
+    def cramped(self, lesson):
+        if len(lesson.batch.indices) > 4:
+            raise torch.OutOfMemoryError
+        return loss(self, lesson)
+
+    monkeypatch.setattr(Distiller, "_loss", cramped)
+    Distiller(student, teacher, Augmenter(teacher, 0), 0).run(3)
+    assert divergence(teacher, student) < before
+
+
+def test_fp16_keeps_the_float32_interface():
+    subject, _, _ = prepared("resnet", [])
+    content = lowered(subject.model, "fp16", set())
+    assert len(content) < 0.6 * len(subject.content)
+    exact, half = (open_session(own).run(None, subject.feed)[0] for own in (subject.content, content))
+    assert half.dtype == np.float32
+    np.testing.assert_allclose(half, exact, atol=0.02 * np.abs(exact).max())
