@@ -15,7 +15,17 @@ if TYPE_CHECKING:
     from compressnas.pipeline.result import Result
     from compressnas.pipeline.times import measure, predict
 
-__all__ = ["CompressnasError", "InputError", "Result", "TargetError", "compress", "inspect", "measure", "predict", "profile"]
+__all__ = [
+    "CompressnasError",
+    "InputError",
+    "Result",
+    "TargetError",
+    "compress",
+    "inspect",
+    "measure",
+    "predict",
+    "profile",
+]
 
 # Imported on first use, so that a command pays for torch only if it needs it.
 _HOMES = {

@@ -13,7 +13,6 @@ import compressnas
 from compressnas.errors import CompressnasError
 
 GOAL_MISSED = 3
-_STARTED = time.monotonic()
 
 app = typer.Typer(help=compressnas.__doc__, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -26,7 +25,9 @@ Target = Annotated[str, Option(help="A name from targets/, or a .toml file.")]
 Threads = Annotated[int | None, Option(help="Threads of the deployed runtime.  [default: the target's, 1]")]
 Levers = Annotated[str, Option(help="Some of width,depth,rank,resolution,precision.")]
 Shape = Annotated[list[str] | None, Option(help="The shape to time, as 1x3x224x224 or NAME=1x3x224x224. Repeatable.")]
-Preprocess = Annotated[str | None, Option(help="For images: imagenet, unit, symmetric, raw, caffe, or 'size=224 mean=.5 std=.5'.")]
+Preprocess = Annotated[
+    str | None, Option(help="For images: imagenet, unit, symmetric, raw, caffe, or 'size=224 mean=.5 std=.5'.")
+]
 TimeLimit = Annotated[str, Option(help="For the whole command, as 90s or 10m.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -45,20 +46,25 @@ def compress(
     levers: Levers = "all",
     strategy: Annotated[str, Option(help="How plans are searched.")] = "greedy",
     time_limit: TimeLimit = "10m",
-    min_fidelity: Annotated[float | None, Option(help="The quality floor.  [default: 0.9, or 0 with --max-drop]")] = None,
+    min_fidelity: Annotated[
+        float | None, Option(help="The quality floor.  [default: 0.9, or 0 with --max-drop]")
+    ] = None,
     seed: int = 0,
     shape: Shape = None,
     preprocess: Preprocess = None,
     device: Annotated[str, Option(help="Where recovery runs: auto, cpu or cuda.")] = "auto",
 ) -> None:
     """Shrink a model to a latency or quality goal, and verify it on the target."""
-    found = compressnas.compress(**locals(), progress=True, started=_STARTED)
+    started = time.monotonic()  # Before the first use of the function, which imports torch.
+    found = compressnas.compress(**locals(), progress=True)
     results = found if isinstance(found, list) else [found]
     for result in results:
         missed = result.status == "missed"
         notes = [result.report["message"], *result.report["interface_changes"]]
         typer.echo(" ".join(notes), err=missed)
-        typer.echo(f"Wrote {result.path or result.folder / 'closest.onnx'} ({result.status}) and report.json.", err=missed)
+        typer.echo(
+            f"Wrote {result.path or result.folder / 'closest.onnx'} ({result.status}) and report.json.", err=missed
+        )
     if any(result.status == "missed" for result in results):
         raise typer.Exit(GOAL_MISSED)
 
@@ -103,7 +109,9 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict the models' latency from a table."""
-    _print_times(compressnas.predict(*models, table=table, data=data, shape=shape, preprocess=preprocess), as_json, "predicted")
+    _print_times(
+        compressnas.predict(*models, table=table, data=data, shape=shape, preprocess=preprocess), as_json, "predicted"
+    )
 
 
 @app.command()
@@ -140,7 +148,9 @@ def inspect(
     if as_json:
         typer.echo(json.dumps(found, indent=2))
         return
-    typer.echo(f"{found['model']}: {found['latency_ms']:.3g} ms at {_shapes(found['shapes'])}. Shares are of that time.")
+    typer.echo(
+        f"{found['model']}: {found['latency_ms']:.3g} ms at {_shapes(found['shapes'])}. Shares are of that time."
+    )
     if found["quantised"]:
         typer.echo("It is already quantised; `compress` needs the float model.")
     sections = {

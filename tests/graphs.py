@@ -183,7 +183,9 @@ def pixel_shuffle(b):
 def fused_attention(b):
     x = b.Transpose(b.Reshape(b.conv(image(b), 3, 64, stride=4), ints(0, 64, -1)), perm=[0, 2, 1])
     batch = b.Shape(x, end=1)
-    x = b.Add(b.Concat(b.Expand(b.weights(1, 1, 64), b.Concat(batch, ints(1, 1), axis=0)), x, axis=1), b.weights(17, 64))
+    x = b.Add(
+        b.Concat(b.Expand(b.weights(1, 1, 64), b.Concat(batch, ints(1, 1), axis=0)), x, axis=1), b.weights(17, 64)
+    )
     qkv = b.dense(b.LayerNormalization(x, b.weights(64), b.weights(64)), 64, 192)
     qkv = b.Transpose(b.Reshape(qkv, b.Concat(batch, ints(17, 3, 4, 16), axis=0)), perm=[2, 0, 3, 1, 4])
     q, k, v = (b.Gather(qkv, np.int64(index)) for index in range(3))
@@ -197,7 +199,9 @@ def fused_attention(b):
 @pattern(opset=14)
 def tied_language_model(b):
     table = b.constant(b.weights(100, 48))
-    x = b.Transpose(b.Gather(table, b.input("tokens", ["batch", "steps"], {"steps": 24}, np.int64, 100)), perm=[1, 0, 2])
+    x = b.Transpose(
+        b.Gather(table, b.input("tokens", ["batch", "steps"], {"steps": 24}, np.int64, 100)), perm=[1, 0, 2]
+    )
     x = b.recurrent("LSTM", b.recurrent("LSTM", x, 48, 128)[0], 128, 48)[0]
     return b.model(logits=b.MatMul(b.Transpose(x, perm=[1, 0, 2]), b.Transpose(table)))
 
@@ -233,7 +237,9 @@ def gru_with_lengths(b):
 def channels_last(b):
     x, inputs = b.input("serving_input:0", ["batch", 16, 16, 3]), 3
     for _ in range(2):
-        y = b.Conv(b.Transpose(x, perm=[0, 3, 1, 2]), b.weights(64, inputs, 3, 3), auto_pad="SAME_UPPER", strides=[2, 2])
+        y = b.Conv(
+            b.Transpose(x, perm=[0, 3, 1, 2]), b.weights(64, inputs, 3, 3), auto_pad="SAME_UPPER", strides=[2, 2]
+        )
         x = b.Clip(b.Add(b.Transpose(y, perm=[0, 2, 3, 1]), b.weights(64)), np.float32(0), np.float32(6))
         inputs = 64
     return b.model(**{"Identity:0": b.Softmax(b.dense(b.Reshape(x, ints(-1, 1024)), 1024, 10))})
@@ -248,7 +254,11 @@ def half_precision(b):
 @pattern(opset=21)
 def dynamic_axes(b):
     sizes = {"height": 12, "width": 20}
-    x = b.Concat(b.input("image", ["batch", 3, "height", "width"], sizes), b.input("hint", ["batch", 1, "height", "width"], sizes), axis=1)
+    x = b.Concat(
+        b.input("image", ["batch", 3, "height", "width"], sizes),
+        b.input("hint", ["batch", 1, "height", "width"], sizes),
+        axis=1,
+    )
     x = b.conv(x, 4, 48)
     up = b.Resize(b.conv(b.conv(x, 48, 64, stride=2), 64, 48), None, None, b.Shape(x), mode="linear")
     x = b.Add(x, up)

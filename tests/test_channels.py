@@ -92,5 +92,8 @@ def test_dynamic_axes_stay_dynamic(random):
     proto, builder = PATTERNS["dynamic_axes"]()
     model, coupling = analysed(proto, builder.feed())
     cut(model, coupling, np.concatenate([group.units[:7] for group in coupling.groups]))
-    feed = {name: random.normal(size=(3, channels, 9, 31)).astype(np.float32) for name, channels in (("image", 3), ("hint", 1))}
+    feed = {
+        name: random.normal(size=(3, channels, 9, 31)).astype(np.float32)
+        for name, channels in (("image", 3), ("hint", 1))
+    }
     assert run(model, feed)[0].shape == (3, 2, 9, 31)

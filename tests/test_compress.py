@@ -90,7 +90,9 @@ def test_with_a_table_and_no_device_everything_is_said_to_be_predicted(digits, t
     assert (result.status, result.latency_ms) == ("predicted", None)
     assert "predicted" in result.report["message"] and "not measured" in result.report["message"]
     assert result.report["target"]["device"] == "a colleague's machine"
-    assert compressnas.predict(result.path, table=path)[0]["latency_ms"] == pytest.approx(result.report["predicted_ms"], rel=0.1)
+    assert compressnas.predict(result.path, table=path)[0]["latency_ms"] == pytest.approx(
+        result.report["predicted_ms"], rel=0.1
+    )
 
 
 def test_a_budget_below_the_cheapest_plan_is_a_miss_that_names_the_reachable_latency(digits, tmp_path):
@@ -159,13 +161,20 @@ def test_a_state_that_the_caller_holds_keeps_its_shape():
     frames = builder.samples(64)["frames"]
     result = compressnas.compress(proto, frames, speedup=1.5, levers="width", min_fidelity=0, **QUICK)
     assert result.status == "met" and "keeps its shape" in result.report["interface_changes"][0]
-    assert [x.shape for x in open_session(result.content).run(None, builder.feed())] == [(1, 8, 3), (1, 1, 160), (1, 1, 160)]
+    assert [x.shape for x in open_session(result.content).run(None, builder.feed())] == [
+        (1, 8, 3),
+        (1, 1, 160),
+        (1, 1, 160),
+    ]
 
 
 def test_weights_in_a_side_file_come_back_as_one_file(digits, tmp_path):
     onnx.save(onnx.load(digits / "model.onnx"), tmp_path / "m.onnx", save_as_external_data=True, location="m.onnx.data")
     result = compressnas.compress(tmp_path / "m.onnx", digits / "samples.npz", tmp_path / "out", budget="5s")
     (tmp_path / "m.onnx.data").unlink()
-    assert open_session(result.path.read_bytes()).run(None, {"image": np.zeros((1, 1, 8, 8), np.float32)})[0].shape == (1, 10)
+    assert open_session(result.path.read_bytes()).run(None, {"image": np.zeros((1, 1, 8, 8), np.float32)})[0].shape == (
+        1,
+        10,
+    )
     with pytest.raises(compressnas.InputError, match="with its weights"):
         compressnas.measure(tmp_path / "m.onnx")

@@ -12,14 +12,27 @@ from compressnas.execution.network import Network, to_tensor
 from compressnas.execution.registry import OPERATORS
 from compressnas.graph.runtime import RUNTIME_ERRORS, open_session
 
+TYPES = ("float32", "float64", "int64", "int32", "bool")
+
 with warnings.catch_warnings(action="ignore"):
     ALL_NODE_CASES = collect_testcases(None)
+for case in ALL_NODE_CASES:
+    case.data_sets = [
+        [[onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in side] for side in data]
+        for data in case.data_sets
+    ]
 
 
 def is_claimed(case):
     nodes, arrays = case.model.graph.node, [array for data in case.data_sets for side in data for array in side]
-    usual = all(isinstance(x, np.ndarray | np.generic) and x.dtype.name in ("float32", "int64", "int32", "bool") for x in arrays)
-    return len(nodes) == 1 and nodes[0].op_type in OPERATORS and not nodes[0].domain and usual and "training" not in case.name
+    usual = all(isinstance(x, np.ndarray | np.generic) and x.dtype.name in TYPES for x in arrays)
+    return (
+        len(nodes) == 1
+        and nodes[0].op_type in OPERATORS
+        and not nodes[0].domain
+        and usual
+        and "training" not in case.name
+    )
 
 
 NODE_CASES = {op_type: [] for op_type in OPERATORS}
@@ -51,7 +64,9 @@ def test_agrees_with_onnx_runtime(name):
     proto, builder = PATTERNS[name]() if name in PATTERNS else random_network(name)
     feed, network = builder.feed(), Network(ir.from_proto(proto))
     values = network.run(feed)
-    for output, wanted in zip(network.output_names, open_session(proto.SerializeToString()).run(None, feed), strict=True):
+    for output, wanted in zip(
+        network.output_names, open_session(proto.SerializeToString()).run(None, feed), strict=True
+    ):
         tolerance = 5e-3 if builder.dtype == np.float16 else 1e-4
         np.testing.assert_allclose(values[output].detach().numpy(), wanted, atol=tolerance * np.abs(wanted).max())
 

@@ -8,10 +8,10 @@ from compressnas.devices.local import LocalCpu
 from compressnas.latency import profiling, timing
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.table import Signature, Table, TableFile, read_table
+from compressnas.pipeline.goals import Goal
 from compressnas.pipeline.job import Bench
 from compressnas.pipeline.plan_latency import PlanLatency, PlanLayers
 from compressnas.pipeline.planner import HIGHEST_LOAD, Planner
-from compressnas.pipeline.goals import Goal
 from compressnas.pipeline.plans import Plans, make_levers
 from compressnas.pipeline.profile import cover
 from compressnas.pipeline.subject import load_subject
@@ -54,8 +54,18 @@ def test_entries_are_scaled_against_drift():
 
 
 def test_conversions_are_charged_to_the_layer_that_needs_them():
-    names = ["QuantizeLinear", "@0@a", "@0@a_DequantizeLinear", "ReorderInput", "@1@b_nchwc", "Transpose_7", "@2@c", "Memcpy"]
-    kernels = [Kernel(name, 2.0**index) for index, name in enumerate(names)]
+    names = ["x", "@0@a", "@0@a_dequantised", "r", "Cast_@1@b_nchwc", "t", "@2@c", "m"]
+    operators = [
+        "QuantizeLinear",
+        "QLinearConv",
+        "DequantizeLinear",
+        "ReorderInput",
+        "Conv",
+        "Transpose",
+        "QGemm",
+        "Memcpy",
+    ]
+    kernels = [Kernel(*own, 2.0**index) for index, own in enumerate(zip(names, operators, strict=True))]
     assert profiling.layer_times(kernels, [False, True, False]).tolist() == [1 + 2, 4 + 8 + 16 + 32, 64 + 128]
 
 
@@ -72,7 +82,15 @@ class Scripted:
 @pytest.mark.parametrize("step", [1, 8, 16])
 def test_the_width_step_comes_from_the_measurements(step):
     def times(jobs):
-        return np.array([[(-(-feed["x0"].shape[1] // step) * step) ** 2 * (1.5 if feed["x0"].shape[1] % step else 1) for _, feed in jobs]] * 5)
+        return np.array(
+            [
+                [
+                    (-(-feed["x0"].shape[1] // step) * step) ** 2 * (1.5 if feed["x0"].shape[1] % step else 1)
+                    for _, feed in jobs
+                ]
+            ]
+            * 5
+        )
 
     assert profiling.measure_width_step(Scripted(times), "convolution") == step
 
@@ -109,7 +127,9 @@ def test_the_correction_loop_reaches_a_budget_that_the_table_misjudges(latency, 
     """This target takes as long as its model's file is large, which the table knows nothing of."""
     function, _ = latency
     plans = function.layers.plans
-    device = Scripted(lambda jobs: np.array([[len(model) / len(plans.subject.content) + overhead for model, _ in jobs]] * 5))
+    device = Scripted(
+        lambda jobs: np.array([[len(model) / len(plans.subject.content) + overhead for model, _ in jobs]] * 5)
+    )
     planner, goal = Planner(function, np.indices(plans.amounts.shape)[1] ** 2.0, device, 1 + overhead), Goal(speedup=2)
     found = planner.corrected(planner.proposals(goal, 1)[0], goal, attempts=8)
     assert 0.85 <= goal.load(found.timing) <= HIGHEST_LOAD

@@ -22,7 +22,7 @@ from compressnas.recovery.teacher import Teacher
 STEPS = {"convolution": 8, "matrix": 8}
 
 
-def prepared(name, levers, count=48):
+def prepared(name, levers, count=96):
     proto, builder = PATTERNS[name]()
     data = builder.samples(count)
     subject = load_subject(proto, {key: array[:, :1] for key, array in data.items()} if name == "volume" else data)
@@ -53,7 +53,7 @@ def test_all_levers_at_once_keep_the_interface_and_recovery_gains(name):
     plan[plans.span("depth")[:1] + plans.span("resolution")] = 1
     student, augmenter = plans.student(plan, findings), Augmenter(teacher, 0)
     cut = divergence(teacher, student)
-    Refit(student, teacher, augmenter, 0).run(30)
+    Refit(student, teacher, augmenter, 0).run(60)
     Distiller(student, teacher, augmenter, 0).run(0.5)
     assert divergence(teacher, student) < cut
 
@@ -72,7 +72,7 @@ def test_all_levers_at_once_keep_the_interface_and_recovery_gains(name):
 def test_a_plans_layers_are_those_of_the_model_built_from_it(name, random):
     subject, _, plans = prepared(name, ["width", "rank", "depth"], count=12)
     plan = random.integers(plans.everything.last + 1)
-    built = load_subject(to_bytes(plans.finished(plans.student(plan, None))), shapes=subject.shapes)
+    built = load_subject(onnx.load_from_string(plans.skeleton(plan)), shapes=subject.shapes)
 
     def products(signatures):
         return sorted((s.kind.split(" +")[0], *s[2:]) for s in signatures if s.inputs > 4 and s.positions > 1)
@@ -83,7 +83,14 @@ def test_a_plans_layers_are_those_of_the_model_built_from_it(name, random):
 
 @pytest.mark.parametrize(
     ("name", "lever"),
-    [("resnet", "width"), ("resnet", "rank"), ("grouped", "width"), ("unet", "width"), ("crnn", "width"), ("gru_with_lengths", "width")],
+    [
+        ("resnet", "width"),
+        ("resnet", "rank"),
+        ("grouped", "width"),
+        ("unet", "width"),
+        ("crnn", "width"),
+        ("gru_with_lengths", "width"),
+    ],
 )
 def test_the_refit_alone_removes_much_of_the_damage(name, lever):
     _, teacher, plans = prepared(name, [lever], count=300)

@@ -158,7 +158,12 @@ def test_settings_reach_a_channels_last_input(photos):
 
 @pytest.mark.parametrize(
     ("preprocess", "cause"),
-    [(None, "add --preprocess"), ("imagnet", "Cannot read 'imagnet'"), ("std=0", "Cannot read"), ("size=9", "does not fit")],
+    [
+        (None, "add --preprocess"),
+        ("imagnet", "Cannot read 'imagnet'"),
+        ("std=0", "Cannot read"),
+        ("size=9", "does not fit"),
+    ],
 )
 def test_preprocessing_is_never_guessed(photos, preprocess, cause):
     with pytest.raises(InputError, match=cause):

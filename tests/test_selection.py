@@ -81,7 +81,10 @@ def test_factors_reach_the_least_weighted_error(random):
 
 def regression(rows, unknowns, noise):
     generator = torch.Generator().manual_seed(0)
-    x, weights = torch.randn(2, rows, unknowns, generator=generator) + 3, torch.randn(2, unknowns, 4, generator=generator)
+    x, weights = (
+        torch.randn(2, rows, unknowns, generator=generator) + 3,
+        torch.randn(2, unknowns, 4, generator=generator),
+    )
     return x, weights, x @ weights + 5 + noise * torch.randn(2, rows, 4, generator=generator)
 
 

@@ -115,7 +115,9 @@ def _groups(
     places, producers = counts(units), counts(made)
     read_at = counts({reader: units[key] for reader in readers if (key := (reader.value, reader.axis)) in units})
     groups = [
-        Group(candidates[membership == g], tuple(producers[g]), min(producers[g].values()), places[g], tuple(read_at[g]))
+        Group(
+            candidates[membership == g], tuple(producers[g]), min(producers[g].values()), places[g], tuple(read_at[g])
+        )
         for g in np.argsort(first)
     ]
     return [group for group in groups if len(group.units) > 1 and group.readers]

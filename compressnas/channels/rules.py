@@ -36,20 +36,26 @@ def _broadcast(labels: Labels, operands: Sequence[tuple[Sequence[Axis], Sequence
 
 
 @rule(
-    *"Abs Cast CastLike Ceil Celu Clip Cos Dropout Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity".split(),
-    *"LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Swish".split(),
-    *"Tanh ThresholdedRelu".split(),
-)
+    "Abs", "Cast", "CastLike", "Ceil", "Celu", "Clip", "Cos", "Dropout", "Elu", "Erf", "Exp", "Floor", "Gelu",
+    "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Log", "Mish", "Neg", "Not", "Reciprocal", "Relu", "Round",
+    "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Swish", "Tanh", "ThresholdedRelu",
+)  # fmt: skip
 def _unary(labels: Labels, node: ir.Node) -> list[Axis]:
     return labels.of(node.inputs[0])
 
 
-@rule(*"Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul Or Pow PRelu Sub Sum Where".split())
+@rule(
+    "Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mul",
+    "Or", "Pow", "PRelu", "Sub", "Sum", "Where",
+)  # fmt: skip
 def _elementwise(labels: Labels, node: ir.Node) -> list[Axis]:
     return _broadcast(labels, [(labels.of(value), labels.seen.shape(value)) for value in node.inputs])
 
 
-@rule(*"AveragePool GlobalAveragePool GlobalMaxPool LpPool MaxPool BatchNormalization InstanceNormalization".split())
+@rule(
+    "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool", "MaxPool", "BatchNormalization",
+    "InstanceNormalization",
+)  # fmt: skip
 def _per_channel(labels: Labels, node: ir.Node) -> list[Axis]:
     if any(value.uses() for value in node.outputs[1:]):
         raise Unsupported
@@ -249,7 +255,10 @@ def _gather(labels: Labels, node: ir.Node) -> list[Axis]:
     return [*axes[:along], *[None] * len(picks), *axes[along + 1 :]]
 
 
-@rule(*"ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare".split())
+@rule(
+    "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum",
+    "ReduceSumSquare",
+)  # fmt: skip
 def _reduce(labels: Labels, node: ir.Node) -> list[Axis]:
     axes = labels.of(node.inputs[0])
     everything = () if attribute(node, "noop_with_empty_axes") else range(len(axes))
@@ -266,7 +275,9 @@ def _normalise(labels: Labels, node: ir.Node) -> list[Axis]:
     start = attribute(node, "axis", 1 if flattening else -1) % len(axes)
     across = range(start, len(axes) if flattening or len(node.inputs) > 1 else start + 1)
     parameters = [axis for value in reads(node)[1:] for axis in labels.of(value)]
-    labels.freeze(*(axes[i] for i in across), *parameters, reason=f"{node.op_type} '{node.name}' normalises across them")
+    labels.freeze(
+        *(axes[i] for i in across), *parameters, reason=f"{node.op_type} '{node.name}' normalises across them"
+    )
     return [None if axis in across else own for axis, own in enumerate(axes)]
 
 

@@ -177,7 +177,9 @@ def _narrow_state(graph: ir.Graph, state: str, output: str, seen: Trace, kept: K
     del kept[output]
     order = np.full(seen.shapes[state][axis], len(positions))
     order[positions] = np.arange(len(positions))
-    last = ir.node("Gather", [inner, nodes.add_constant(graph, order, f"{output}.order")], {"axis": axis}, outputs=[leaving])
+    last = ir.node(
+        "Gather", [inner, nodes.add_constant(graph, order, f"{output}.order")], {"axis": axis}, outputs=[leaving]
+    )
     last.name = nodes.fresh_name(graph, f"{output}.spread")
     graph.append(last)
     pads = [0] * (2 * axis + 1) + [1]

@@ -30,6 +30,7 @@ class Kernel:
     """One kernel of a run, after the runtime's own fusions."""
 
     name: str
+    operator: str
     ms: float
 
 

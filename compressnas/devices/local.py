@@ -62,7 +62,10 @@ class LocalCpu:
         events = [event for event in events if event["cat"] == "Node" and event["name"].endswith("_kernel_time")]
         events = events[-PROFILED_RUNS * (len(events) // (1 + PROFILED_RUNS)) :]
         micros = np.median(np.reshape([event["dur"] for event in events], (PROFILED_RUNS, -1)), axis=0)
-        kernels = [Kernel(event["name"], own / 1000) for event, own in zip(events, micros, strict=False)]
+        kernels = [
+            Kernel(event["name"], event["args"]["op_name"], own / 1000)
+            for event, own in zip(events, micros, strict=False)
+        ]
         return kernels, _rounds([(session, job[1]), (self._session(reference[0]), reference[1])], 0.03)
 
 

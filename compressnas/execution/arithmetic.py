@@ -19,9 +19,20 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": lambda x: x,
 }
 _FOLDED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    **{"Add": python.add, "Sum": python.add, "Sub": python.sub, "Mul": python.mul, "MatMul": torch.matmul},
-    **{"Max": torch.maximum, "Min": torch.minimum, "And": python.and_, "Or": python.or_, "Equal": python.eq},
-    **{"Greater": python.gt, "GreaterOrEqual": python.ge, "Less": python.lt, "LessOrEqual": python.le},
+    "Add": python.add,
+    "Sum": python.add,
+    "Sub": python.sub,
+    "Mul": python.mul,
+    "MatMul": torch.matmul,
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+    "And": python.and_,
+    "Or": python.or_,
+    "Equal": python.eq,
+    "Greater": python.gt,
+    "GreaterOrEqual": python.ge,
+    "Less": python.lt,
+    "LessOrEqual": python.le,
 }
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceMean": torch.mean,
@@ -115,6 +126,7 @@ def dropout(x: Tensor, ratio: float = 0.5, training: bool = False, seed: int = 0
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
+    require(a.ndim == 2)
     a, b = a.T if transA else a, b.T if transB else b
     return alpha * (a @ b) if c is None else torch.addmm(c, a, b, alpha=alpha, beta=beta)
 
@@ -190,6 +202,10 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
     output_count: int = 1,
-) -> Tensor:
-    require(output_count == 1 and gain.shape == x.shape[axis:])
-    return F.layer_norm(x, gain.shape, gain, shift, epsilon)
+) -> Any:
+    require(gain.shape == x.shape[axis:])
+    y = F.layer_norm(x, gain.shape, gain, shift, epsilon)
+    if output_count == 1:
+        return y
+    variance, mean = torch.var_mean(x, list(range(axis % x.ndim, x.ndim)), correction=0, keepdim=True)
+    return y, mean, (variance + epsilon).rsqrt()

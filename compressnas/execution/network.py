@@ -158,7 +158,9 @@ class Network(nn.Module):
         return self._run_in_runtime(step, values)
 
     def _run_in_runtime(self, step: Step, values: Values) -> list[Any]:
-        sources = {v.name: self._lookup(v.name, values) for v in nodes.reads(step.node) if v.name not in self._constants}
+        sources = {
+            v.name: self._lookup(v.name, values) for v in nodes.reads(step.node) if v.name not in self._constants
+        }
         feed: Feed = {name: self._to_array(source) for name, source in sources.items()}
         named = [name for name in step.outputs if name]
         if step.session is None:

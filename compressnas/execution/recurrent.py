@@ -48,7 +48,9 @@ def _recurrent(
     per_direction = len(_DEFAULTS[kind])
     runs = [
         _loop(
-            partial(_cell, kind, [_ACTIVATIONS[name] for name in activations[d * per_direction :]], linear_before_reset),
+            partial(
+                _cell, kind, [_ACTIVATIONS[name] for name in activations[d * per_direction :]], linear_before_reset
+            ),
             x @ w[d].T + bias[d, :stacked],
             (r[d], bias[d, stacked:]),
             [state[d] for state in states],

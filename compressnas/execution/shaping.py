@@ -13,7 +13,10 @@ from compressnas.execution.registry import operator, require
 _TYPES = onnx.TensorProto
 _CASTS = {  # Half precision is computed in float32, like the weights.
     **dict.fromkeys((_TYPES.FLOAT, _TYPES.FLOAT16), torch.float32),
-    **{_TYPES.DOUBLE: torch.float64, _TYPES.INT64: torch.int64, _TYPES.INT32: torch.int32, _TYPES.BOOL: torch.bool},
+    _TYPES.DOUBLE: torch.float64,
+    _TYPES.INT64: torch.int64,
+    _TYPES.INT32: torch.int32,
+    _TYPES.BOOL: torch.bool,
 }
 
 
@@ -97,6 +100,7 @@ def tile(x: Tensor, repeats: list[int]) -> Tensor:
 def pad(x: Tensor, pads: list[int], value: Any = None, axes: list[int] | None = None, mode: str = "constant") -> Tensor:
     half = len(pads) // 2
     sides = {axis % x.ndim: (pads[i], pads[half + i]) for i, axis in enumerate(axes or range(half))}
+    require(min(pads) >= 0)
     if mode == "constant":
         amounts = [amount for axis in reversed(range(x.ndim)) for amount in sides.get(axis, (0, 0))]
         return F.pad(x, amounts, value=(value[0] if isinstance(value, list) else value) or 0)

@@ -53,7 +53,9 @@ def conv(
     strides, dilations, before, after = window(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
     if before != after:
         x, before = _padded(x, before, after), [0] * len(before)
-    return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](_channels_last(x), weight, bias, strides, before, dilations, group)
+    return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](
+        _channels_last(x), weight, bias, strides, before, dilations, group
+    )
 
 
 @operator("ConvTranspose")

@@ -71,8 +71,10 @@ def _fold_constants(model: ir.Model) -> None:
         if array is None:
             return value.producer() in folded
         # Folding through a shared matrix would untie it, unless it is only being taken apart.
-        return _is_vector(array) or all(node.op_type in ("Slice", "Split") for node in value.consumers()) or (
-            len(value.uses()) == 1
+        return (
+            _is_vector(array)
+            or all(node.op_type in ("Slice", "Split") for node in value.consumers())
+            or (len(value.uses()) == 1)
         )
 
     folded: dict[ir.Node, None] = {}

@@ -21,7 +21,14 @@ def terms(
     positions_in: np.ndarray, positions: np.ndarray, inputs: np.ndarray, outputs: np.ndarray, recurrent: np.ndarray
 ) -> list[np.ndarray]:
     written = positions * outputs
-    return [np.ones_like(written), written * inputs, written, positions_in * inputs, inputs * outputs, written * outputs * recurrent]
+    return [
+        np.ones_like(written),
+        written * inputs,
+        written,
+        positions_in * inputs,
+        inputs * outputs,
+        written * outputs * recurrent,
+    ]
 
 
 def family(kind: str) -> str:

@@ -16,7 +16,7 @@ from compressnas.latency.timing import quiet_rounds
 CANDIDATE_STEPS = (1, 2, 4, 8, 16, 32)
 STEP_TOLERANCE = 1.1
 _TAG = re.compile(r"@(\d+)@")
-_CONVERSION = re.compile(r"(Quantize|Dequantize)Linear(?!.*MatMul)|^Transpose|^Reorder|_cast_|InsertedPrecision")
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "ReorderInput", "ReorderOutput")
 
 
 def tag(name: str, layer: int) -> str:
@@ -35,7 +35,7 @@ def tag_layers(model: ir.Model, layer_of: dict[str, int]) -> None:
 
 def layer_times(kernels: Sequence[Kernel], converted: Sequence[bool]) -> np.ndarray:
     """Each layer's share of a run. A conversion is charged to the neighbour that made it necessary."""
-    found = [None if _CONVERSION.search(k.name) else _TAG.search(k.name) for k in kernels]
+    found = [None if k.operator in _CONVERSIONS else _TAG.search(k.name) for k in kernels]
     owners = [int(match[1]) if match else None for match in found]
     following, upcoming = [], None
     for owner in reversed(owners):
@@ -45,7 +45,7 @@ def layer_times(kernels: Sequence[Kernel], converted: Sequence[bool]) -> np.ndar
     previous = None
     for kernel, owner, after in zip(kernels, owners, reversed(following), strict=True):
         previous = previous if owner is None else owner
-        forward = after is not None and (converted[after] or kernel.name.startswith("ReorderInput"))
+        forward = after is not None and (converted[after] or kernel.operator == "ReorderInput")
         charged = after if previous is None or (forward and not converted[previous]) else previous
         times[charged or 0] += kernel.ms
     return times

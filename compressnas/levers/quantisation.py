@@ -66,7 +66,11 @@ def calibrate(network: Network, feeds: Iterable[Feed]) -> Ranges:
             if name in names and isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel():
                 flat = (x.movedim(1, -1) if x.ndim == 4 else x).flatten()
                 bounds.setdefault(name, []).append(torch.stack(flat.aminmax()).cpu())
-                draws.setdefault(name, []).append(flat[torch.randint(len(flat), (20_000,), generator=torch.Generator().manual_seed(len(bounds[name])))].cpu())
+                draws.setdefault(name, []).append(
+                    flat[
+                        torch.randint(len(flat), (20_000,), generator=torch.Generator().manual_seed(len(bounds[name])))
+                    ].cpu()
+                )
     return {name: _best_range(torch.stack(bounds[name]), torch.cat(draws[name])) for name in bounds}
 
 
@@ -88,7 +92,9 @@ def to_int8(model: ir.Model, floats: Collection[str], ranges: Ranges | None, red
     dynamic = [
         node.name
         for node in model.graph
-        if operator(node) in ("MatMul", "LSTM") and nodes.constant(node.inputs[1]) is not None and node.name not in floats
+        if operator(node) in ("MatMul", "LSTM")
+        and nodes.constant(node.inputs[1]) is not None
+        and node.name not in floats
     ]
     proto = ir.to_proto(model)
     with _quiet(), tempfile.TemporaryDirectory() as folder:
@@ -97,14 +103,21 @@ def to_int8(model: ir.Model, floats: Collection[str], ranges: Ranges | None, red
         if dynamic:
             path = Path(folder, "dynamic.onnx")
             quantization.quantize_dynamic(
-                proto, path, ["MatMul", "LSTM"], True, reduce_range, nodes_to_quantize=dynamic,
+                proto,
+                path,
+                ["MatMul", "LSTM"],
+                True,
+                reduce_range,
+                nodes_to_quantize=dynamic,
                 extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
             )
             proto = onnx.load(path)
     return _with_interface_of(model, proto)
 
 
-def _static(proto: onnx.ModelProto, chosen: list[ir.Node], ranges: Ranges | None, reduce_range: bool) -> onnx.ModelProto:
+def _static(
+    proto: onnx.ModelProto, chosen: list[ir.Node], ranges: Ranges | None, reduce_range: bool
+) -> onnx.ModelProto:
     if nodes.opset(chosen[0].graph) < PER_CHANNEL_OPSET:
         proto = onnx.version_converter.convert_version(proto, PER_CHANNEL_OPSET)
         proto.ir_version = max(proto.ir_version, 7)

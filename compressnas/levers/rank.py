@@ -45,7 +45,9 @@ def _kernels(left: np.ndarray, right: np.ndarray, shape: tuple[int, ...]) -> tup
     outputs, inputs, *taps = shape
     rank = left.shape[1]
     first = left.reshape(-1, inputs, rank).transpose(2, 1, 0).reshape(rank, inputs, *taps[:1], *[1] * len(taps[1:]))
-    return first, right.reshape(rank, -1, outputs).transpose(2, 0, 1).reshape(outputs, rank, *[1][: len(taps)], *taps[1:])
+    return first, right.reshape(rank, -1, outputs).transpose(2, 0, 1).reshape(
+        outputs, rank, *[1][: len(taps)], *taps[1:]
+    )
 
 
 def split_geometry(node: ir.Node, taps: Sequence[int]) -> list[dict[str, object]]:
@@ -54,8 +56,12 @@ def split_geometry(node: ir.Node, taps: Sequence[int]) -> list[dict[str, object]
     for name, neutral in (("strides", 1), ("dilations", 1), ("pads", 0)):
         if (values := attribute(node, name)) is not None:
             for half, own in enumerate(halves):
-                own[name] = [v if (i % len(taps) > 0 and prod(taps[1:]) > 1) == half else neutral for i, v in enumerate(values)]
-    return [own | ({"auto_pad": attribute(node, "auto_pad")} if "auto_pad" in node.attributes else {}) for own in halves]
+                own[name] = [
+                    v if (i % len(taps) > 0 and prod(taps[1:]) > 1) == half else neutral for i, v in enumerate(values)
+                ]
+    return [
+        own | ({"auto_pad": attribute(node, "auto_pad")} if "auto_pad" in node.attributes else {}) for own in halves
+    ]
 
 
 def _windows(x: Tensor, axis: int, taps: int) -> Tensor:
@@ -135,7 +141,9 @@ class Rank(Lever):
                 with torch.enable_grad():
                     rebuilt = conv(middle, second, **geometry[1])  # type: ignore[arg-type]
                 slopes = torch.autograd.grad(rebuilt, middle, probe.tensors[output][1])[0]
-                middle, slopes = (v.detach().movedim(1, -1).reshape(len(gradient), -1, len(first)) for v in (middle, slopes))
+                middle, slopes = (
+                    v.detach().movedim(1, -1).reshape(len(gradient), -1, len(first)) for v in (middle, slopes)
+                )
             else:
                 middle, slopes = probe.rows(edge, -1)[0] @ first.T, gradient @ second
             losses = component_losses(((middle - middle.mean((0, 1))) * slopes).sum(1))  # Intercepts keep the means.

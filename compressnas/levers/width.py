@@ -45,7 +45,9 @@ class Width(Lever):
             convolved = any(nodes[name].op_type in CONVOLUTIONS for name in group.producers)
             step = steps.get("convolution" if convolved else "matrix", 1)
             size = len(group.units)
-            if sizes := stepped_sizes(size, step // gcd(step, group.channels_per_unit), size / 16):
+            if sizes := stepped_sizes(
+                size, step // gcd(step, group.channels_per_unit), max(size / 16, min(size - 1, 2))
+            ):
                 self.groups.append(group)
                 readers = frozenset(reader.node for reader in group.readers)
                 self.choices.append(Choice(group.producers[0], (size, *sizes), readers))
@@ -95,7 +97,9 @@ class Width(Lever):
     def damage(self, probe: Probe) -> list[np.ndarray]:
         curves = []
         for index, (group, choice) in enumerate(zip(self.groups, self.choices, strict=True)):
-            effects: dict[int, Tensor] = {}  # By the number of rows: readers that cannot tell samples apart add up apart.
+            effects: dict[
+                int, Tensor
+            ] = {}  # By the number of rows: readers that cannot tell samples apart add up apart.
             for reader in group.readers:
                 if (index, reader) in self._bases:
                     mean, whiten, colour = self._bases[index, reader]

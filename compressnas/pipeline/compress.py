@@ -20,7 +20,7 @@ from compressnas.pipeline.goals import Floor, Goal
 from compressnas.pipeline.job import Bench, Job, passes
 from compressnas.pipeline.progress import Clock
 from compressnas.pipeline.report import Verdict, curve_of, result_of
-from compressnas.pipeline.result import Result, check_folder, publish
+from compressnas.pipeline.result import check_folder, publish
 from compressnas.pipeline.subject import Subject, load_subject
 from compressnas.pipeline.times import predicted_ms
 from compressnas.pipeline.workshop import Candidate, Workshop
@@ -75,15 +75,19 @@ def compress(
         check_folder(folder, [model, data, table])
     given = None if table is None else read_table(Path(table))
     timer = open_device(target or "local", threads or (given.identity.threads if given and not target else threads))
-    with clock.stage("Loading"):
+    with clock.stage("Loading", announce=False):
         subject = load_subject(model, data, goals.parse_shapes(shape), preprocess, seed)
         if subject.quantised:
-            raise InputError(f"{subject.name} is already quantised; pass the float model, and int8 will be chosen where it gains.")
+            raise InputError(
+                f"{subject.name} is already quantised; pass the float model, and int8 will be chosen where it gains."
+            )
         by_table = predicted_ms(subject, given) if given else 0.0
         # A table from elsewhere, with no target named, stands in for a device that is not here.
         absent = given is not None and target is None and given.identity != timer.identity
         original_ms = by_table if absent else timing.measure(timer, subject.content, subject.feed, 0.5).value
-        run = _Run(subject, names, Bench(None if absent else timer, given, original_ms), floor, metric, compute, clock, seed)
+        run = _Run(
+            subject, names, Bench(None if absent else timer, given, original_ms), floor, metric, compute, clock, seed
+        )
     verdicts = [run.pursue(goal, len(wanted) - position) for position, goal in enumerate(wanted)]
     assert subject.samples is not None
     facts = {
@@ -150,7 +154,9 @@ class _Run:
         deadline = clock.elapsed + clock.left / goals_left - checking
         if not goal.limits_latency:
             verdicts = (self._verify(goal, candidate) for candidate in [*job.fastest(self._floor, deadline), None])
-            return next(v for v in verdicts if v.candidate is None or (passes(v.floor, v.quality) and v.timing.speedup.low > 1))
+            return next(
+                v for v in verdicts if v.candidate is None or (passes(v.floor, v.quality) and v.timing.speedup.low > 1)
+            )
         candidate = job.under(goal, self._floor, deadline)
         verdict = self._verify(goal, candidate)
         planned = candidate.proposal.timing

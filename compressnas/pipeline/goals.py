@@ -37,7 +37,9 @@ class Goal:
 
     def load(self, timing: Comparison) -> float:
         """How much of what is allowed a model takes: at most 1 meets the goal."""
-        return timing.latency_ms.value / self.budget_ms if self.budget_ms else (self.speedup or 0) / timing.speedup.value
+        return (
+            timing.latency_ms.value / self.budget_ms if self.budget_ms else (self.speedup or 0) / timing.speedup.value
+        )
 
 
 @dataclass(frozen=True)

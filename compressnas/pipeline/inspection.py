@@ -69,7 +69,9 @@ def inspect(
                 "layers": list(group.producers),
                 "units": len(group.units),
                 "channels_per_unit": group.channels_per_unit,
-                "latency_share": sum(share_of.get(name, 0) for name in {*group.producers, *(r.node for r in group.readers)}),
+                "latency_share": sum(
+                    share_of.get(name, 0) for name in {*group.producers, *(r.node for r in group.readers)}
+                ),
             }
             for group in subject.coupling.groups
         ],

@@ -72,7 +72,9 @@ class Job:
         return PlanLatency(layers, Predictor(bench.table))
 
     def _layers(self, levers: Sequence[str], precision: str | None) -> PlanLayers:
-        return PlanLayers(Plans(self._subject, make_levers(self._subject, levers, self._bench.table.width_steps, precision)))
+        return PlanLayers(
+            Plans(self._subject, make_levers(self._subject, levers, self._bench.table.width_steps, precision))
+        )
 
     @cached_property
     def _precision(self) -> tuple[str | None, float]:
@@ -109,7 +111,9 @@ class Job:
         candidate = self._workshop.finish(planner, proposal, student)
         speedup = (proposal.timing or planner.time(proposal.plan)).speedup.value
         levers, quality = ", ".join(planner.plans.used(proposal.plan)) or "nothing", candidate.quality
-        self._clock.say(f"{speedup:.2f}x by {levers}: fidelity {quality.fidelity:.3f}, divergence {quality.divergence:.3g}")
+        self._clock.say(
+            f"{speedup:.2f}x by {levers}: fidelity {quality.fidelity:.3f}, divergence {quality.divergence:.3g}"
+        )
         return candidate
 
     def _thoroughly(self, proposal: Proposal, deadline: float) -> Candidate:
@@ -121,7 +125,10 @@ class Job:
 
         distilling = (1 - REFIT) * left() > MIN_DISTILLATION_PASSES * workshop.teacher.seconds_per_sample
         student = workshop.refitted(planner, proposal, findings, left() * (REFIT if distilling else 0.8))
-        if set(planner.plans.used(proposal.plan)) - {"precision"} and left() > MIN_DISTILLATION_PASSES / 2 * workshop.teacher.seconds_per_sample:
+        if (
+            set(planner.plans.used(proposal.plan)) - {"precision"}
+            and left() > MIN_DISTILLATION_PASSES / 2 * workshop.teacher.seconds_per_sample
+        ):
             workshop.distil(student, left())
         return self._reported(planner, proposal, student)
 
@@ -143,11 +150,17 @@ class Job:
     def under(self, goal: Goal, floor: Floor, deadline: float, margin: float = 1.0) -> Candidate:
         """The best model found within a latency goal, or the fastest one if there is none."""
         simple = self._by_precision_alone(goal) if margin == 1 else None
-        if simple and (self._levers == ("precision",) or (simple.quality.fidelity >= GOOD_FIDELITY and passes(floor, simple.quality))):
+        if simple and (
+            self._levers == ("precision",)
+            or (simple.quality.fidelity >= GOOD_FIDELITY and passes(floor, simple.quality))
+        ):
             return simple
         planner, _ = self._all_levers
         start, tried = self._clock.elapsed, [simple] if simple else []
-        each = max(TRIALS * (deadline - start) / MAX_TRIALS, 3 + self._workshop.finishing_seconds + 150 * self._workshop.teacher.seconds_per_sample)
+        each = max(
+            TRIALS * (deadline - start) / MAX_TRIALS,
+            3 + self._workshop.finishing_seconds + 150 * self._workshop.teacher.seconds_per_sample,
+        )
         count = int(TRIALS * (deadline - start) / each + 0.5)
         with self._clock.stage("Selecting"):
             proposals = planner.proposals(goal, max(count, 1)) or [planner.cheapest()]

@@ -67,15 +67,22 @@ class PlanLayers:
         self.sizes = np.stack([slot.sizes for slot in self.slots], 2).astype(np.float32)
         precision = plans.lever(Precision)
         self.precisions = [FLOAT, *([precision.mode, f"{FLOAT} in {precision.mode}"] if precision else [])]
-        own_choice = {c.name: i for i, c in zip(plans.span("precision")[1:], precision.choices[1:], strict=True)} if precision else {}
+        own_choice = (
+            {c.name: i for i, c in zip(plans.span("precision")[1:], precision.choices[1:], strict=True)}
+            if precision
+            else {}
+        )
         switch = (plans.span("precision") or [0])[0]
         self._precision_choice = np.array([own_choice.get(slot.owner, switch) for slot in self.slots])
         self._rank_choice = np.array([slot.rank_choice or 0 for slot in self.slots])
         self._whole, self._first, self._second = (
-            np.array([slot.rank_choice is not None and slot.half == half for slot in self.slots]) for half in (None, 0, 1)
+            np.array([slot.rank_choice is not None and slot.half == half for slot in self.slots])
+            for half in (None, 0, 1)
         )
         self._dropping = plans.dropped_by([frozenset([slot.owner]) for slot in self.slots])
-        self._narrowing = [self._shares([getattr(slot.layer, side) for slot in self.slots]) for side in ("inputs", "outputs")]
+        self._narrowing = [
+            self._shares([getattr(slot.layer, side) for slot in self.slots]) for side in ("inputs", "outputs")
+        ]
 
     def _shares(self, extents: list[Extent]) -> csr_array:
         """[choice, slot]: the share of an extent that goes with each removed unit."""
@@ -104,7 +111,9 @@ class PlanLayers:
         removed = space.amounts[:, 0].astype(np.float32) - amounts
         resolution = plans[:, space.span("resolution")].sum(axis=1)
         positions_in, positions, *widths = self.sizes[resolution].swapaxes(0, 1)
-        inputs, outputs = (np.rint(own * (1 - removed @ share)) for own, share in zip(widths, self._narrowing, strict=True))
+        inputs, outputs = (
+            np.rint(own * (1 - removed @ share)) for own, share in zip(widths, self._narrowing, strict=True)
+        )
         present = ((plans > 0).astype(np.float32) @ self._dropping == 0) & (positions > 0)
         if space.span("rank"):
             ranks = amounts[:, self._rank_choice]
@@ -118,7 +127,12 @@ class PlanLayers:
     def listing(self, plan: Plan) -> list[tuple[Slot, Signature]]:
         _, present, precision, sizes = self.of(plan[None])
         return [
-            (slot, Signature(slot.layer.kind, self.precisions[precision[0, i]], *(max(int(own[0, i]), 1) for own in sizes)))
+            (
+                slot,
+                Signature(
+                    slot.layer.kind, self.precisions[precision[0, i]], *(max(int(own[0, i]), 1) for own in sizes)
+                ),
+            )
             for i, slot in enumerate(self.slots)
             if present[0, i]
         ]
@@ -137,7 +151,9 @@ class PlanLatency:
             rank = 0 if slot.half is None else layers.plans.choices[slot.rank_choice or 0].levels[1] // 2 + 1
             sizes = [int(size) or rank or 1 for size in slot.sizes[resolution]]
             fitted = predictor.coefficients(Signature(kinds[index], layers.precisions[precision], *sizes))
-            coefficients[:, resolution, precision, index] = np.eye(TERMS)[0] * UNCOVERED_MS if fitted is None else fitted
+            coefficients[:, resolution, precision, index] = (
+                np.eye(TERMS)[0] * UNCOVERED_MS if fitted is None else fitted
+            )
         self._coefficients = coefficients.reshape(TERMS, -1)
 
     def by_slot(self, plans: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ MAX_CORRECTIONS = 10
 # A dropped branch is priced whole, with the change of scale that the refit undoes; other levers' prices leave that out.
 LASTING = {"depth": 0.6}
 TILT = 3.0
+LAVISH = 0.85
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,21 @@ class Planner:
     def cheapest(self) -> Proposal:
         regions = self._regions()
         resolution = self.plans.span("resolution")
-        lowest = [region for region in regions if (region.last[resolution] == self.plans.everything.last[resolution]).all()]
-        floors = [Proposal(greedy.cheapest(region, self.latency), region) for region in {id(r): r for r in (regions[0], *lowest)}.values()]
+        lowest = [
+            region for region in regions if (region.last[resolution] == self.plans.everything.last[resolution]).all()
+        ]
+        floors = [
+            Proposal(greedy.cheapest(region, self.latency), region)
+            for region in {id(r): r for r in (regions[0], *lowest)}.values()
+        ]
         return min(floors, key=lambda proposal: self.latency.one(proposal.plan))
 
     def _budget(self, goal: Goal) -> float:
         return AIM * goal.share(self._original_ms) * self._unit
 
-    def _propose(self, region: Region, tilt: Mapping[str, float], budget: float, start: Plan | None = None) -> list[Proposal]:
+    def _propose(
+        self, region: Region, tilt: Mapping[str, float], budget: float, start: Plan | None = None
+    ) -> list[Proposal]:
         plan = greedy.select(region, self.damage(tilt), self.latency, budget, start)
         return [] if plan is None else [Proposal(plan, region, tilt)]
 
@@ -93,6 +101,9 @@ class Planner:
         if not found:
             return []
         best = min(found[0], *self._propose(found[0].region, {}, budget), key=lambda own: self.estimate(own.plan))
+        if self.latency.one(best.plan) < LAVISH * budget and best.plan[self.plans.span("depth")].any():
+            # One large branch overshoots the goal. Its price is the least certain, so it must win a trial.
+            return [*self._propose(best.region.pin(self.plans.span("depth"), 0), {}, budget), best]
         others: list[Proposal] = []
         if count > 1:
             shaping = [name for name in ("width", "depth", "rank") if self.plans.span(name)]
@@ -111,25 +122,29 @@ class Planner:
 
         After `attempts` it settles for any plan that fits. If none does, the fastest one comes back.
         """
-        fitting: list[Proposal] = []
-        missing: list[Proposal] = []
-        under, over = 0.0, np.inf  # What T said of the plans that fitted, and of those that missed.
-        for attempt in range(1, MAX_CORRECTIONS + 1):
+        fitting: list[tuple[float, Proposal]] = []
+        missing: list[tuple[float, Proposal]] = []
+        budget, timed = self.latency.one(proposal.plan), len(self._timed)
+        under, over = 0.0, np.inf  # Budgets for T that gave a plan which fitted, and one which missed.
+        for _ in range(MAX_CORRECTIONS):
             timing = self.time(proposal.plan)
-            load, predicted = goal.load(timing) * margin, self.latency.one(proposal.plan)
-            if os.environ.get("V"): print("load", round(load, 3), round(predicted / self._unit * timing.speedup.value, 3), self.estimate(proposal.plan), flush=True)
-            (fitting if load <= HIGHEST_LOAD else missing).append(replace(proposal, timing=timing))
-            if LOWEST_LOAD <= load <= HIGHEST_LOAD or (fitting and attempt >= attempts):
+            load = goal.load(timing) * margin
+            if os.environ.get("V"):
+                print("load", round(load, 3), self.estimate(proposal.plan), flush=True)
+            (fitting if load <= HIGHEST_LOAD else missing).append((load, replace(proposal, timing=timing)))
+            if LOWEST_LOAD <= load <= HIGHEST_LOAD or (fitting and len(self._timed) - timed >= attempts):
                 break
-            under, over = (max(under, predicted), over) if load <= HIGHEST_LOAD else (under, min(over, predicted))
-            budget = predicted * AIM / load
-            budget = budget if under < budget < over or under >= over or not fitting or not missing else (under + over) / 2
-            tried = {own.plan.tobytes() for own in (*fitting, *missing)}
-            again = self._propose(proposal.region, proposal.tilt, budget, proposal.plan)
-            proposal = again[0] if again else self.cheapest()
-            if proposal.plan.tobytes() in tried:
-                break
+            if load <= HIGHEST_LOAD:
+                under = budget
+                budget *= AIM / load
+            else:
+                over = self.latency.one(proposal.plan)
+                budget = over * AIM / load
+            if 0 < under < over < np.inf:
+                budget = float(np.clip(budget, under + (over - under) / 4, over - (over - under) / 4))
+            proposal = (self._propose(proposal.region, proposal.tilt, budget, proposal.plan) or [self.cheapest()])[0]
         if not fitting:
-            return min(missing, key=lambda own: goal.load(own.timing))  # type: ignore[arg-type]
-        snug = [own for own in fitting if goal.load(own.timing) * margin >= 0.92]  # type: ignore[arg-type]
-        return min(snug or fitting, key=lambda own: float(self.damage(own.tilt)(own.plan[None])[0]))
+            return min(missing, key=lambda item: item[0])[1]
+        # Within the budget the least damage wins, but a plan that is far faster than asked was selected by a wrong T.
+        snug = [own for load, own in fitting if load >= 0.93] or [max(fitting, key=lambda item: item[0])[1]]
+        return min(snug, key=lambda own: float(self.damage(own.tilt)(own.plan[None])[0]))

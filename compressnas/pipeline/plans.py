@@ -41,7 +41,9 @@ class Plans:
         self.subject, self.levers = subject, levers
         self.choices = [choice for lever in levers for choice in lever.choices]
         ends = np.cumsum([len(lever.choices) for lever in levers], dtype=int)
-        self._spans = {lever.name: range(end - len(lever.choices), end) for lever, end in zip(levers, ends, strict=True)}
+        self._spans = {
+            lever.name: range(end - len(lever.choices), end) for lever, end in zip(levers, ends, strict=True)
+        }
         self.original: Plan = np.zeros(len(self.choices), int)
         self.everything = Region(self.original, np.array([len(choice.levels) - 1 for choice in self.choices], int))
         self.amounts = self.by_level([choice.levels for choice in self.choices]).astype(int)

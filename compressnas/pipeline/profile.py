@@ -47,7 +47,9 @@ def _variant(plans: Plans, number: int) -> Plan:
         number, low = divmod(number, 2)
         excepting = number % 2 == 1 or len(plans.levers) == 1 and number > 0
         # The exceptions take turns, so that a few variants show every layer in float.
-        turn = (np.arange(len(precision)) + (number if len(plans.levers) == 1 else number // 2)) % round(1 / EXCEPTION_SHARE)
+        turn = (np.arange(len(precision)) + (number if len(plans.levers) == 1 else number // 2)) % round(
+            1 / EXCEPTION_SHARE
+        )
         plan[precision] = low * ((turn > 0) | (not excepting))
         plan[precision[0]] = low
     if number == 0:
@@ -85,7 +87,11 @@ def cover(
 ) -> None:
     """Time variants until the table has enough of this model, or time is up and it has the fewest that will do."""
     plans = layers.plans
-    key = content_key([(slot.layer.kind, slot.sizes.tolist()) for slot in layers.slots], layers.precisions, [lever.name for lever in plans.levers])
+    key = content_key(
+        [(slot.layer.kind, slot.sizes.tolist()) for slot in layers.slots],
+        layers.precisions,
+        [lever.name for lever in plans.levers],
+    )
     each = 2 if plans.lever(Precision) else 1
     wanted = most or each * (3 + each + sum(VARIANTS_PER_LEVER.get(lever.name, 0) for lever in plans.levers))
     start = time.monotonic()
@@ -114,7 +120,11 @@ def profile(
     """Measure the layers of the models' plans into a table, by default the target's cached one. Returns its path."""
     if not models:
         raise InputError("There is no model to profile; name one or more.")
-    clock, names, device = Clock(parse_seconds(time_limit), progress), parse_levers(levers), open_device(target, threads)
+    clock, names, device = (
+        Clock(parse_seconds(time_limit), progress),
+        parse_levers(levers),
+        open_device(target, threads),
+    )
     if out is not None and (Path(out).is_dir() or not Path(out).parent.is_dir()):
         raise InputError(f"Cannot write the table to {out}; name a file in a folder that exists.")
     file = TableFile(device.identity, None if out is None else Path(out))

@@ -27,12 +27,12 @@ class Clock:
         self._console.print(f"[{self.elapsed:5.0f} s] {message}", soft_wrap=True)
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[Callable[[float], None]]:
+    def stage(self, name: str, announce: bool = True) -> Iterator[Callable[[float], None]]:
         """Yields a function that takes the share done. Without a terminal there is a line in place of the bar."""
         start = self.elapsed
         columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
         drawn = self._console.is_terminal and not self._console.quiet
-        if not drawn:
+        if announce and not drawn:
             self.say(name)
         with Progress(*columns, console=self._console, disable=not drawn, transient=True, refresh_per_second=2) as bar:
             task = bar.add_task(name, total=1)

@@ -105,18 +105,34 @@ def open_torch(model: Any) -> TorchModel:
     try:
         if isinstance(model, Path):
             return _program(model)
-        return _timm(name) if source == "timm" else _torchvision(name) if source == "torchvision" else _factory(source, name)
+        return (
+            _timm(name)
+            if source == "timm"
+            else _torchvision(name)
+            if source == "torchvision"
+            else _factory(source, name)
+        )
     except InputError:
         raise
     except Exception as error:  # Hubs and users' factories raise anything.
-        fix = "check the name, and that its weights can be downloaded" if source in ("timm", "torchvision") else "check it"
+        fix = (
+            "check the name, and that its weights can be downloaded"
+            if source in ("timm", "torchvision")
+            else "check it"
+        )
         raise InputError(f"Cannot load {model} ({first_line(error)}); {fix}.") from error
 
 
 def input_count(model: TorchModel) -> int:
     if not isinstance(model.module, nn.Module):
         return len(model.module.graph_signature.user_inputs)
-    return max(sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in signature(model.module.forward).parameters.values()), 1)
+    return max(
+        sum(
+            p.default is p.empty and p.kind is not p.VAR_KEYWORD
+            for p in signature(model.module.forward).parameters.values()
+        ),
+        1,
+    )
 
 
 def _example(model: TorchModel, sample: Sample | None, shapes: Shapes, preprocess: Preprocess | None) -> Sample:
@@ -140,7 +156,8 @@ def export(model: TorchModel, samples: list[Sample], shapes: Shapes, preprocess:
     example = _example(model, samples[0] if samples else None, shapes, preprocess)
     names = [name.replace("#0", "input").replace("#", "input") for name in example]
     axes = [
-        {0: "batch"} | {a + 1: f"size{a + 1}" for a in range(x.ndim) if any(s[key].shape[a] != x.shape[a] for s in samples)}
+        {0: "batch"}
+        | {a + 1: f"size{a + 1}" for a in range(x.ndim) if any(s[key].shape[a] != x.shape[a] for s in samples)}
         for key, x in example.items()
     ]
     like = next(module.parameters(), torch.zeros(()))
@@ -148,12 +165,16 @@ def export(model: TorchModel, samples: list[Sample], shapes: Shapes, preprocess:
     arguments = tuple(x.to(like.dtype) if x.is_floating_point() else x for x in inputs)
 
     def modern() -> Any:
-        return torch.onnx.export(module, arguments, input_names=names, dynamic_shapes=tuple(axes), opset_version=OPSET, verbose=False)
+        return torch.onnx.export(
+            module, arguments, input_names=names, dynamic_shapes=tuple(axes), opset_version=OPSET, verbose=False
+        )
 
     def traced() -> io.BytesIO:
         file = io.BytesIO()
         dynamic = dict(zip(names, axes, strict=True))
-        torch.onnx.export(module, arguments, file, input_names=names, dynamic_axes=dynamic, opset_version=OPSET, dynamo=False)  # type: ignore[arg-type]
+        torch.onnx.export(
+            module, arguments, file, input_names=names, dynamic_axes=dynamic, opset_version=OPSET, dynamo=False
+        )  # type: ignore[arg-type]
         return file
 
     modes = {part: part.training for part in module.modules()}
@@ -170,10 +191,16 @@ def _exported(*attempts: Any) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     for attempt in attempts:
         try:
-            with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            with (
+                warnings.catch_warnings(action="ignore"),
+                redirect_stdout(io.StringIO()),
+                redirect_stderr(io.StringIO()),
+            ):
                 result = attempt()
             proto = onnx.load_from_string(result.getvalue()) if isinstance(result, io.BytesIO) else result.model_proto
             return proto.SerializeToString()
         except Exception as error:  # The model's own forward runs here.
             failure = error
-    raise InputError(f"PyTorch cannot export the model on such inputs ({first_line(failure)}); check them, or pass ONNX.")
+    raise InputError(
+        f"PyTorch cannot export the model on such inputs ({first_line(failure)}); check them, or pass ONNX."
+    )

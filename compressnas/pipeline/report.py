@@ -34,7 +34,13 @@ class Verdict:
 
     @property
     def status(self) -> str:
-        return "missed" if not (self.in_time and passes(self.floor, self.quality)) else "met" if self.measured else "predicted"
+        return (
+            "missed"
+            if not (self.in_time and passes(self.floor, self.quality))
+            else "met"
+            if self.measured
+            else "predicted"
+        )
 
 
 def _changes(candidate: Candidate) -> list[dict[str, Any]]:
@@ -59,7 +65,9 @@ def _interface_notes(subject: Subject, candidate: Candidate) -> list[str]:
     for domain, number in after.opset_imports.items():
         if before.opset_imports.get(domain) != number:
             own = sorted({node.op_type for node in after.graph if node.domain == domain})
-            notes.append(f"Uses {domain}'s {', '.join(own)}." if domain else f"Opset {before.opset_imports['']} became {number}.")
+            notes.append(
+                f"Uses {domain}'s {', '.join(own)}." if domain else f"Opset {before.opset_imports['']} became {number}."
+            )
     narrowed = [name for name in subject.interface.states if any(n.name == f"{name}.live" for n in after.graph)]
     return notes + [f"The state '{name}' keeps its shape; its removed units come back as zeros." for name in narrowed]
 
@@ -80,22 +88,36 @@ def _message(verdict: Verdict, metric: str | None, frozen: Sequence[dict[str, An
     if quality.score is not None:
         kept += f", {metric} {quality.original_score:.4g} before and {quality.score:.4g} after"
     if not verdict.in_time:
-        parts = [f"{part['reason']} ({part['fixed_share']:.0%} of the time)" for part in frozen if part["fixed_share"] >= 0.03]
+        parts = [
+            f"{part['reason']} ({part['fixed_share']:.0%} of the time)"
+            for part in frozen
+            if part["fixed_share"] >= 0.03
+        ]
         named = f" Frozen: {'; '.join(parts[:3])}." if parts else ""
-        return f"The goal {verdict.goal.label} is out of reach: the lowest reachable latency is {speed}, at {kept}.{named}"
+        return (
+            f"The goal {verdict.goal.label} is out of reach: the lowest reachable latency is {speed}, at {kept}.{named}"
+        )
     if verdict.status == "missed":
-        limit = f"--min-fidelity {floor.min_fidelity:g}" if quality.fidelity < floor.min_fidelity else f"--max-drop {floor.max_drop:g}"
+        limit = (
+            f"--min-fidelity {floor.min_fidelity:g}"
+            if quality.fidelity < floor.min_fidelity
+            else f"--max-drop {floor.max_drop:g}"
+        )
         return (
             f"The quality is below {limit}: what is reachable at {speed} is {kept}. "
             "Ask for less speed, give more samples or time, or lower the floor."
         )
     if verdict.candidate is None:
-        cause = "already meets the goal" if verdict.goal.limits_latency else "is the fastest found within the quality floor"
+        cause = (
+            "already meets the goal" if verdict.goal.limits_latency else "is the fastest found within the quality floor"
+        )
         return f"The model {cause} at {timing.original_ms.value:.3g} ms ({how}), and comes back unchanged."
     return f"The goal is {'met' if verdict.measured else 'predicted to be met'}: {speed}, {kept}."
 
 
-def result_of(verdict: Verdict, subject: Subject, identity: Identity, metric: str | None, facts: dict[str, Any]) -> Result:
+def result_of(
+    verdict: Verdict, subject: Subject, identity: Identity, metric: str | None, facts: dict[str, Any]
+) -> Result:
     timing, quality, candidate = verdict.timing, verdict.quality, verdict.candidate
     frozen = _frozen(subject, candidate) if candidate else []
     latency = timing.latency_ms
@@ -122,12 +144,23 @@ def result_of(verdict: Verdict, subject: Subject, identity: Identity, metric: st
         "frozen": frozen,
         **facts,
     }
-    return Result(report, candidate.content if candidate else subject.content, candidate.float_model if candidate else subject.model)
+    return Result(
+        report,
+        candidate.content if candidate else subject.content,
+        candidate.float_model if candidate else subject.model,
+    )
 
 
 def curve_of(results: Sequence[Result]) -> dict[str, Any]:
     """The trade-off across several goals."""
     keys = ("status", "original_ms", "latency_ms", "predicted_ms", "speedup", "fidelity", "metric")
-    points = [{"folder": result.report["goal"]["label"], **{key: result.report[key] for key in keys}} for result in results]
+    points = [
+        {"folder": result.report["goal"]["label"], **{key: result.report[key] for key in keys}} for result in results
+    ]
     statuses = {result.status for result in results}
-    return {"tool": TOOL, "version": version(TOOL), "status": "missed" if "missed" in statuses else statuses.pop(), "curve": points}
+    return {
+        "tool": TOOL,
+        "version": version(TOOL),
+        "status": "missed" if "missed" in statuses else statuses.pop(),
+        "curve": points,
+    }

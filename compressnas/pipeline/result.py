@@ -82,7 +82,9 @@ def _foreign(folder: Path) -> Path | None:
 def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
     resolved = folder.resolve()
     for path in (Path(own).expanduser() for own in inputs if isinstance(own, str | os.PathLike)):
-        if path.exists() and (path.resolve().is_relative_to(resolved) or path.parent.resolve().is_relative_to(resolved)):
+        if path.exists() and (
+            path.resolve().is_relative_to(resolved) or path.parent.resolve().is_relative_to(resolved)
+        ):
             raise InputError(f"The output folder {folder} holds the input {path}; choose another --out.")
     existing = next(own for own in (resolved, *resolved.parents) if own.exists())
     if not existing.is_dir():
@@ -90,7 +92,9 @@ def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
     if not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write to {existing}; choose another --out.")
     if folder.exists() and (stranger := _foreign(folder)):
-        raise InputError(f"The output folder holds {stranger}, which is not a result of ours; choose a new or empty --out.")
+        raise InputError(
+            f"The output folder holds {stranger}, which is not a result of ours; choose a new or empty --out."
+        )
 
 
 def _write(result: Result, folder: Path) -> None:
@@ -119,12 +123,16 @@ def publish(results: Sequence[Result], folder: Path, curve: dict[str, Any]) -> N
             for entry in sorted(staging.iterdir(), key=_arrival):
                 entry.rename(folder / entry.name)
     except OSError as error:
-        raise InputError(f"Cannot write the result into {folder} ({first_line(error)}); free it and run again.") from error
+        raise InputError(
+            f"Cannot write the result into {folder} ({first_line(error)}); free it and run again."
+        ) from error
 
 
 def _retire(folder: Path) -> None:
     previous = folder / "previous"
-    earlier = [e for e in folder.iterdir() if e != previous and e.name not in _LITTER and not e.name.startswith(_STAGING)]
+    earlier = [
+        e for e in folder.iterdir() if e != previous and e.name not in _LITTER and not e.name.startswith(_STAGING)
+    ]
     if not earlier:
         return
     if previous.exists() and _foreign(previous) is None:

@@ -80,7 +80,9 @@ def _onnx_content(model: Any) -> bytes | None:
     return None if path.suffix.lower() == ".pt2" and path.is_file() else read_model(path)
 
 
-def load_subject(model: Any, data: Any = None, shapes: Shapes | None = None, preprocess: str | None = None, seed: int = 0) -> Subject:
+def load_subject(
+    model: Any, data: Any = None, shapes: Shapes | None = None, preprocess: str | None = None, seed: int = 0
+) -> Subject:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
     settings = parse_preprocess(preprocess) if preprocess else None
     content, source = _onnx_content(model), None

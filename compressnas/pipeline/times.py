@@ -25,7 +25,9 @@ def measure(
     device, rows = open_device(target, threads), []
     for subject in [load_subject(model, data, parse_shapes(shape), preprocess) for model in models]:
         ms = timing.measure(device, subject.content, subject.feed)
-        rows.append({"model": subject.name, "latency_ms": ms.value, "interval_ms": [ms.low, ms.high], "shapes": subject.shapes})
+        rows.append(
+            {"model": subject.name, "latency_ms": ms.value, "interval_ms": [ms.low, ms.high], "shapes": subject.shapes}
+        )
     return rows
 
 

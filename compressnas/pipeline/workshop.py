@@ -61,7 +61,9 @@ class Workshop:
             ranges = calibrate(self.teacher.executor(model), (batch.feed for batch in batches))
         trials = {}
         # Whether the target saturates on full-range weights is found by trying both, once.
-        for narrow in [False, True] if precision == "int8" and self._reduce_range is None else [bool(self._reduce_range)]:
+        for narrow in (
+            [False, True] if precision == "int8" and self._reduce_range is None else [bool(self._reduce_range)]
+        ):
             content = lowered(model, precision, floats, ranges, narrow)
             quality = self._judge.assess(self._device.load(content), self._judged)
             trials[narrow] = Candidate(planner, proposal, model, content, quality)

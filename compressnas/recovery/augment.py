@@ -42,7 +42,9 @@ class Augmenter:
         """True for photos and false for text: the model itself says whether a mirror image is the same thing."""
         network = teacher.network
         images = [network.start(batch.feed)[name] for batch in teacher.batches(teacher.samples.fit[:6], 1)]
-        plain, mirrored = ([network.advance({name: view(x)}) for x in images] for view in (torch.clone, lambda x: x.flip(axes[1])))
+        plain, mirrored = (
+            [network.advance({name: view(x)}) for x in images] for view in (torch.clone, lambda x: x.flip(axes[1]))
+        )
         others = [i for i in range(1, len(images)) if images[i].shape == images[i - 1].shape]
         change = sum(teacher.divergence(mirrored[i], plain[i]) for i in others)
         return bool(change < 0.3 * sum(teacher.divergence(plain[i - 1], plain[i]) for i in others))

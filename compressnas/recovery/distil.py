@@ -41,7 +41,7 @@ class _Lesson:
 
 
 def _feature_names(student: Student, teacher: Teacher) -> list[str]:
-    """Values spread along the trunk or, in a model without one, among the layers' inputs; and the last layer's input."""
+    """Values spread along the trunk or, without one, among the layers' inputs; and the last layer's input."""
     nodes = [step.node for step in teacher.executor(student.model).steps]
     read = dict.fromkeys(node.inputs[0] for node in nodes if weight(node) is not None)
     inner = [value for value in read if value.name in teacher.network.position and value.name in teacher.seen.floats]
@@ -135,7 +135,8 @@ class Distiller:
             stepped = self._step(optimiser, rate)
             with torch.no_grad():
                 loss = sum(float(self._loss(lesson)) for lesson in lessons)
-            if os.environ.get("V"): print("rate", round(rate, 4), round(loss, 4), flush=True)
+            if os.environ.get("V"):
+                print("rate", round(rate, 4), round(loss, 4), flush=True)
             if not (stepped and loss <= TOLERATED_RISE * lowest):
                 self._network.load_state_dict(before)
                 break
@@ -165,7 +166,8 @@ class Distiller:
         end = began + seconds - (time.monotonic() - began)
         optimiser = Optimiser(self._network.parameters())
         rate = self._find_rate(optimiser, began + seconds / 2)
-        if os.environ.get("V"): print("start", best, rate, flush=True)
+        if os.environ.get("V"):
+            print("start", best, rate, flush=True)
         start, most = time.monotonic(), MAX_EPOCHS * len(self._teacher.samples.fit) / self._batch_size
         steps, done, history = 0, 0.0, [math.inf]
         while done < 1:
@@ -176,7 +178,8 @@ class Distiller:
             if stepped and done < len(history) / CHECKS:
                 continue
             history.append(loss := self._held_out_loss(held) if stepped else math.inf)
-            if os.environ.get("V"): print(steps, round(loss, 4), flush=True)
+            if os.environ.get("V"):
+                print(steps, round(loss, 4), flush=True)
             if loss < best:
                 best, kept = loss, self._snapshot()
             elif loss > 2 * best:  # It diverged: go back, more gently.

@@ -108,7 +108,11 @@ class _Agreement:
         kappas = (np.array(self._agreements) - chance) / (1 - chance)
         value = float(np.clip(kappas.mean(), 0, 1))
         # Two imagined disagreements keep a short run without any from claiming certainty.
-        return value, _interval(value, np.append(kappas, [0, 0])), float(np.nan_to_num(np.mean(self._divergences), nan=1e6))
+        return (
+            value,
+            _interval(value, np.append(kappas, [0, 0])),
+            float(np.nan_to_num(np.mean(self._divergences), nan=1e6)),
+        )
 
 
 class Judge:
@@ -197,11 +201,15 @@ class Judge:
         collected: list[tuple[Any, ...]] = []
         for theirs, (batch, ours) in zip(self._reference(indices), self._rollout(runner, indices), strict=True):
             for index, tally in tallies.items():
-                for pair in zip(self._each_sample(batch, ours[index]), self._each_sample(batch, theirs[index]), strict=True):
+                for pair in zip(
+                    self._each_sample(batch, ours[index]), self._each_sample(batch, theirs[index]), strict=True
+                ):
                     tally.add(*pair)
             if self._metric:
                 labels = None if batch.labels is None else batch.labels[: len(batch.indices)]
-                collected.append((*([np.concatenate(self._each_sample(batch, x)) for x in run] for run in (ours, theirs)), labels))
+                collected.append(
+                    (*([np.concatenate(self._each_sample(batch, x)) for x in run] for run in (ours, theirs)), labels)
+                )
             elif self._scored is not None:
                 collected.append((self._hits(batch, ours), self._hits(batch, theirs)))
         results = [tally.result() for tally in tallies.values()]
@@ -210,7 +218,11 @@ class Judge:
 
     def _each_sample(self, batch: Batch, output: np.ndarray) -> list[np.ndarray]:
         size = self._samples.interface.fixed_batch or 1
-        return np.split(output, size)[: len(batch.indices)] if size > 1 and output.shape[:1] == (size,) else [np.atleast_1d(output)]
+        return (
+            np.split(output, size)[: len(batch.indices)]
+            if size > 1 and output.shape[:1] == (size,)
+            else [np.atleast_1d(output)]
+        )
 
     def _scores(self, collected: Sequence[tuple[Any, ...]]) -> tuple[float | None, float | None]:
         if not collected:

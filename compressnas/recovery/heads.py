@@ -11,7 +11,9 @@ from torch import Tensor
 
 from compressnas.graph.nodes import REARRANGING, attribute, operator
 
-CONFIDENCE = 0.55  # Class scores are softened down to this mean top probability, so that sure samples say something too.
+CONFIDENCE = (
+    0.55  # Class scores are softened down to this mean top probability, so that sure samples say something too.
+)
 SCALES = torch.logspace(-1, 1, 41, base=2)
 _CLASS_NAME = re.compile(r"logit|class|prob", re.IGNORECASE)
 
@@ -26,6 +28,8 @@ class Head:
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         """A mean over samples. For small differences it is the square that `probe` estimates."""
         student, teacher = student.float(), teacher.float()
+        if student.shape != teacher.shape:  # An inner value at a lower resolution; the outputs still count.
+            return student.new_zeros(())
         if self.class_axis is None:
             return (student - teacher).square().mean() / self.variance
         ours, theirs = ((x / self.temperature).log_softmax(self.class_axis) for x in (student, teacher))

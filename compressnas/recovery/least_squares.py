@@ -44,14 +44,17 @@ def solve(problem: Regression, weights: Tensor, bias: Tensor, sweeps: int = 0) -
     # The ridge pulls toward the old weights at their best scale: earlier layers' fits shrink the signal.
     signal = problem.y - errors
     signal -= signal.mean(1, keepdim=True) if problem.intercept else bias
-    gain = (signal * errors).sum() / (signal.square().sum() + 1e-30)
+    gain = (signal * errors).sum() / (
+        signal.square().sum() + 1e-2 * errors.square().sum() + 1e-6 * problem.y.square().sum() + 1e-30
+    )
     errors -= signal.mul_(gain)
     weights, bias = weights * (1 + gain), bias - gain * centre @ weights
     del signal
     products, held = gram(x[:, :split]), x[:, split:]
     moments = x[:, :split].mT @ errors[:, :split]
     energy = products.diagonal(dim1=1, dim2=2)
-    penalty = (energy + energy.mean(1, keepdim=True)) / 2 + 1e-20
+    # The last terms keep an input that barely varies from being fitted with huge weights that cancel.
+    penalty = (energy + energy.mean(1, keepdim=True)) / 2 + 1e-4 * split * centre.square().mean(2) + 1e-20
 
     def factor(ridge: float) -> Tensor | None:
         ridged = products.clone()

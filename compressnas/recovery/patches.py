@@ -39,7 +39,9 @@ def patches(layer: Linear, kernel: Sizes, x: Tensor, output_shape: Sizes, rows: 
     transposed = layer.node.op_type == "ConvTranspose"
     taps = _taps(tuple(x.shape[2:]), tuple(output_shape[2:]), kernel, tuple(map(tuple, geometry)), transposed)
     sources = taps.to(x.device)[rows % len(taps)]
-    picked = as_rows(x, layer).index_select(0, (sources.clamp(min=0) + (rows // len(taps) * prod(x.shape[2:]))[:, None]).flatten())
+    picked = as_rows(x, layer).index_select(
+        0, (sources.clamp(min=0) + (rows // len(taps) * prod(x.shape[2:]))[:, None]).flatten()
+    )
     picked[sources.flatten() < 0] = 0
     return picked.view(len(rows), sources.shape[1], layer.groups, -1).permute(2, 0, 1, 3).flatten(2)
 

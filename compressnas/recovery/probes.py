@@ -37,7 +37,9 @@ class Probe:
         return arrange(value), arrange(gradient)
 
 
-def _watch_edges(indices: list[int | None], name: str, found: dict, function: Callable[..., Any], arguments: list) -> Any:
+def _watch_edges(
+    indices: list[int | None], name: str, found: dict, function: Callable[..., Any], arguments: list
+) -> Any:
     def watch(index: int | None, x: Tensor) -> Tensor:
         x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()  # Its gradient from this use alone.
         found.setdefault((name, index), []).append(x)

@@ -59,7 +59,10 @@ def _aim(layer: Linear, network: Network, teacher: Teacher) -> _Aim:
         return _Aim(user.outputs[0], None)
     if operator(user) == "Add" and user.outputs[0].name in network.position:
         other = next(value for value in user.inputs if value is not layer.output)
-        known = other.const_value is None and network.position.get(other.name, -1) < network.position[layer.node.outputs[0].name]
+        known = (
+            other.const_value is None
+            and network.position.get(other.name, -1) < network.position[layer.node.outputs[0].name]
+        )
         if known and shapes.get(other.name) == shapes.get(layer.output.name):
             return _Aim(user.outputs[0], other.name)
     return _Aim(layer.output, None)
@@ -112,12 +115,16 @@ class Refit:
         work = 0.0
         for layer in self._layers.values():
             outputs, unknowns = len(layer.kernel), layer.kernel[0].size
-            shape = self._teacher.seen.shapes.get(layer.output.name) or self._teacher.seen.shapes.get(layer.node.inputs[0].name)
+            shape = self._teacher.seen.shapes.get(layer.output.name) or self._teacher.seen.shapes.get(
+                layer.node.inputs[0].name
+            )
             positions = prod(shape) // shape[layer.channel_axis] if shape else 1
             rows = min(samples * positions, _row_count(samples, unknowns, unknowns * layer.groups + 4 * outputs))
             per_row = layer.groups * unknowns * (0.7 * unknowns + 150) + outputs * (unknowns + 60) * (4 + 2 * SWEEPS)
             work += rows * per_row + layer.groups * unknowns**3 * 1.5
-        return 2 * (samples + RESCALING_SAMPLES) * self._teacher.seconds_per_sample + work / _multiply_adds_per_second(self._teacher.device)
+        return 2 * (samples + RESCALING_SAMPLES) * self._teacher.seconds_per_sample + work / _multiply_adds_per_second(
+            self._teacher.device
+        )
 
     def affordable(self, seconds: float) -> int:
         """The most samples that `run` can use in that time."""
@@ -185,7 +192,9 @@ class Refit:
     def _release(self, name: str, waiting: list[_Cursor]) -> None:
         self._awaited.discard(name)
         for cursor in waiting:
-            if any(name in step.last_reads for step in self._guide.steps[self._guide.position[name] : cursor.teacher_at]):
+            if any(
+                name in step.last_reads for step in self._guide.steps[self._guide.position[name] : cursor.teacher_at]
+            ):
                 cursor.teacher.pop(name, None)
 
     def _output_shape(self, layer: Linear, values: Values, known: dict[torch.Size, torch.Size]) -> torch.Size:
@@ -230,7 +239,7 @@ class Refit:
 
 @torch.no_grad()
 def _rescale_scores(student: Student, teacher: Teacher) -> None:
-    """Least squares shrinks class scores, and a smaller image changes their scale. Restore the original's confidence."""
+    """Least squares shrinks class scores, and a smaller image changes their scale. Restore their confidence."""
     values = {value.name: value for node in student.model.graph for value in node.outputs}
     layers = [producing_layer(values[head.value]) if head.class_axis is not None else None for head in teacher.heads]
     if not any(layers):

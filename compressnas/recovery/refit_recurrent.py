@@ -32,7 +32,13 @@ def _previous_states(node: ir.Node, guide: Network, values: Values) -> Tensor:
     start = start.expand_as(y[0])[None]
     earlier, later = torch.cat([start, y[:-1]]), torch.cat([y[1:], start])
     direction = attribute(node, "direction", "forward")
-    return torch.stack([earlier[:, 0], later[:, 1]], 1) if y.shape[1] == 2 else later if direction == "reverse" else earlier
+    return (
+        torch.stack([earlier[:, 0], later[:, 1]], 1)
+        if y.shape[1] == 2
+        else later
+        if direction == "reverse"
+        else earlier
+    )
 
 
 def refit_recurrent(
@@ -57,7 +63,14 @@ def refit_recurrent(
             return
         h = _previous_states(node, guide, theirs).transpose(0, 1).flatten(1, 2)
         from_input, from_state = full_x @ full_w[..., gates], h @ full_r[..., gates]
-        parts.append((x.expand(len(w), -1, -1), h[..., units], from_input + full_w_bias[..., gates], from_state + full_r_bias[..., gates]))
+        parts.append(
+            (
+                x.expand(len(w), -1, -1),
+                h[..., units],
+                from_input + full_w_bias[..., gates],
+                from_state + full_r_bias[..., gates],
+            )
+        )
         used[is_held] += len(x)
     if not (held_out := used[True]):
         return

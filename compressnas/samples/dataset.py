@@ -30,7 +30,9 @@ class Batch:
 
 def _files(folder: Path) -> list[Path]:
     found = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
-    return sorted(p for p in found if not any(part.startswith((".", "__MACOSX")) for part in p.relative_to(folder).parts))
+    return sorted(
+        p for p in found if not any(part.startswith((".", "__MACOSX")) for part in p.relative_to(folder).parts)
+    )
 
 
 def _images(folder: Path) -> list[Path]:
@@ -79,7 +81,9 @@ class Samples:
         self._source = source
         count = len(source)
         if count < MIN_SAMPLES:
-            raise InputError(f"{count} samples are too few to hold any out; give {MIN_SAMPLES} or more, better hundreds.")
+            raise InputError(
+                f"{count} samples are too few to hold any out; give {MIN_SAMPLES} or more, better hundreds."
+            )
         first = source[0]
         self.has_labels = LABELS in first and LABELS not in {spec.name for spec in interface.inputs}
         self._keys = self._match(first)
@@ -99,7 +103,9 @@ class Samples:
                 keys[spec.name] = key
             elif spec.name not in self.interface.states:
                 found = ", ".join(f"'{name}'" for name in sample)
-                raise InputError(f"The samples have {found} but not the input {spec.describe()}; name an array after it.")
+                raise InputError(
+                    f"The samples have {found} but not the input {spec.describe()}; name an array after it."
+                )
         return keys
 
     @property

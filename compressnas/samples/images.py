@@ -68,7 +68,9 @@ def parse_preprocess(text: str) -> Preprocess:
 class ImageFolder:
     def __init__(self, root: Path, paths: Sequence[Path], spec: Input, preprocess: Preprocess | None) -> None:
         if preprocess is None:
-            raise InputError(f"{root} holds images, and the model does not say how to prepare them; add --preprocess: {_USAGE}.")
+            raise InputError(
+                f"{root} holds images, and the model does not say how to prepare them; add --preprocess: {_USAGE}."
+            )
         dims = [size for axis, size in enumerate(spec.dims) if axis != spec.batch_axis]
         if len(dims) != 3 or not {dims[0], dims[2]} & {1, 3}:
             raise InputError(f"The input {spec.describe()} is not an image; pass the samples as an .npz file.")

@@ -1,7 +1,7 @@
 """Greedy selection under a budget: the best gain for each added millisecond.
 
 A move may jump to any level of a choice, so a stair in the latency does not stall it. A layer's time grows with the
-product of its widths, which makes the order of moves matter; rounds of giving time back and spending it again mend that.
+product of its widths, which makes the order of moves matter; giving time back and spending it again mends that.
 """
 
 import numpy as np

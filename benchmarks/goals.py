@@ -1,0 +1,100 @@
+"""Score against speed-up on a folder of workloads, beside ONNX Runtime's own int8.
+
+python benchmarks/goals.py WORKLOADS --out results/ [--only NAME ...]
+
+A workload is a folder with model.onnx, samples.npz and a labelled test.npz; flickr.npz is an optional second test set.
+Each run starts with an empty cache. Rows are appended to results.jsonl as they finish.
+"""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from judging import run_command, score, single_feeds, speedup
+from peers import onnx_runtime_int8
+
+PRUNING, NO_PRECISION = "width,depth", "width,depth,rank,resolution"
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    levers: str
+    speedup: float
+    time_limit: str
+    goal: float | None
+    times_peer: bool = False  # The speed-up is a multiple of the one that int8 gives on this machine.
+
+
+ROWS = {
+    "resnet56-quick": Row("resnet56", PRUNING, 1.5, "90s", 88),
+    "resnet18-quick": Row("resnet18", PRUNING, 1.5, "4m", 63),
+    "ptb_lstm-quick": Row("ptb_lstm", PRUNING, 2.5, "45s", 1.90),
+    "mobilenetv2-quick": Row("mobilenetv2", PRUNING, 1.3, "90s", None),
+    "resnet18-twice": Row("resnet18", "all", 2, "10m", 76.0, times_peer=True),
+    "resnet50-twice": Row("resnet50", "all", 2, "15m", 80.5, times_peer=True),
+    "mobilenetv2-twice": Row("mobilenetv2", "all", 2, "10m", 75.0, times_peer=True),
+    "resnet56-twice": Row("resnet56", "all", 2, "10m", 90.0, times_peer=True),
+    "ptb_lstm-twice": Row("ptb_lstm", "all", 2, "5m", 1.68, times_peer=True),
+    "mobilenetv3": Row("mobilenetv3", "all", 1.5, "10m", 78.0),
+    "resnet18-int8": Row("resnet18", "all", 0.9, "1m", 79.3, times_peer=True),
+    "resnet18-float": Row("resnet18", NO_PRECISION, 2.5, "10m", 74.5),
+    "resnet18-pruned": Row("resnet18", PRUNING, 1.5, "10m", 69.0),
+    "resnet56-pruned": Row("resnet56", PRUNING, 1.5, "5m", 91.0),
+    "ptb_lstm-pruned": Row("ptb_lstm", "width", 2.5, "5m", 1.62),
+}
+
+_score = cache(score)
+
+
+def judged(workload: Path, model: Path) -> dict[str, float]:
+    original, test, second = workload / "model.onnx", workload / "test.npz", workload / "flickr.npz"
+    figures = {"speedup": speedup(original, model, next(single_feeds(test))), "score": _score(model, test)}
+    if second.exists():
+        figures["second_drop"] = _score(original, second) - _score(model, second)
+    return {name: round(value, 3) for name, value in figures.items()}
+
+
+def _record(out: Path, row: dict) -> dict:
+    print(json.dumps(row), flush=True)
+    with (out / "results.jsonl").open("a") as file:
+        file.write(json.dumps(row) + "\n")
+    return row
+
+
+@cache
+def _peer(workload: Path, out: Path) -> dict:
+    model = onnx_runtime_int8(workload, out / f"{workload.name}-int8.onnx")
+    return _record(out, {"tool": "ONNX Runtime int8", "workload": workload.name, **judged(workload, model)})
+
+
+def main(
+    workloads: Path,
+    out: Annotated[Path, typer.Option()],
+    only: Annotated[list[str] | None, typer.Option(help=", ".join(ROWS))] = None,
+    device: str = "auto",
+) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for name in only or ROWS:
+        row = ROWS[name]
+        workload = workloads / row.workload
+        asked = round(row.speedup * (_peer(workload, out)["speedup"] if row.times_peer else 1), 2)
+        arguments = ["compress", workload / "model.onnx", "--data", workload / "samples.npz", "--out", out / name]
+        arguments += ["--speedup", asked, "--levers", row.levers, "--time-limit", row.time_limit]
+        with tempfile.TemporaryDirectory() as empty:
+            run = run_command([*arguments, "--min-fidelity", 0, "--device", device], Path(empty), out / f"{name}.log")
+        figures = judged(workload, out / name / "model.onnx") if run["exit"] == 0 else {}
+        _record(
+            out,
+            {"tool": "compressnas", "row": name, "workload": row.workload, "asked": asked, "goal": row.goal}
+            | figures
+            | run,
+        )
+
+
+if __name__ == "__main__":
+    typer.run(main)
