@@ -76,6 +76,7 @@ def main(
     workloads: Path,
     out: Annotated[Path, typer.Option()],
     only: Annotated[list[str] | None, typer.Option(help=", ".join(ROWS))] = None,
+    time_limit: Annotated[str | None, typer.Option(help="In place of each row's own.")] = None,
     device: str = "auto",
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
@@ -84,13 +85,20 @@ def main(
         workload = workloads / row.workload
         asked = round(row.speedup * (_peer(workload, out)["speedup"] if row.times_peer else 1), 2)
         arguments = ["compress", workload / "model.onnx", "--data", workload / "samples.npz", "--out", out / name]
-        arguments += ["--speedup", asked, "--levers", row.levers, "--time-limit", row.time_limit]
+        arguments += ["--speedup", asked, "--levers", row.levers, "--time-limit", time_limit or row.time_limit]
         with tempfile.TemporaryDirectory() as empty:
             run = run_command([*arguments, "--min-fidelity", 0, "--device", device], Path(empty), out / f"{name}.log")
         figures = judged(workload, out / name / "model.onnx") if run["exit"] == 0 else {}
         _record(
             out,
-            {"tool": "compressnas", "row": name, "workload": row.workload, "asked": asked, "goal": row.goal}
+            {
+                "tool": "compressnas",
+                "row": name,
+                "workload": row.workload,
+                "asked": asked,
+                "goal": row.goal,
+                "time_limit": time_limit or row.time_limit,
+            }
             | figures
             | run,
         )

@@ -14,10 +14,10 @@ from compressnas.samples.sources import Arrays
 EVERY = np.arange(200)
 
 
-def judged(outputs, data, metric=None):
+def judged(outputs, data, dtype=np.float32, metric=None):
     """A judge of the model whose outputs are the named functions of its input."""
-    b = Builder()
-    x = b.input("x", ["batch", 5])
+    b = Builder(dtype=dtype)
+    x = b.input("x", ["batch", 5], dtype=np.float32)
     proto = b.model(**{name: make(b, x) for name, make in outputs.items()})
     session, model = open_session(proto.SerializeToString()), ir.from_proto(proto)
 
@@ -57,6 +57,12 @@ def test_a_constant_or_broken_model_scores_zero_and_the_original_one(outputs, fi
     constant = original({"x": x.mean(0, keepdims=True) * (1 if fill == "mean" else fill)})
     assert judge.assess(lambda feed: constant, EVERY).fidelity == pytest.approx(0, abs=1e-6)
     assert judge.assess(original, EVERY).fidelity == 1
+
+
+def test_integer_outputs_are_classes_not_quantities(x):
+    judge, original = judged({"y": lambda b, x: b.ArgMax(x, axis=1)}, {"x": x}, np.int64)
+    quality = judge.assess(lambda feed: [np.minimum(original(feed)[0], 3)], EVERY)
+    assert quality.fidelity == pytest.approx(cohen_kappa_score(x.argmax(1), np.minimum(x.argmax(1), 3)))
 
 
 def test_the_worst_output_counts(x):

@@ -34,7 +34,9 @@ def _processor() -> str:
 class LocalCpu:
     def __init__(self, threads: int) -> None:
         self.identity = Identity(device=_processor(), runtime=f"onnxruntime {ort.__version__}", threads=threads)
-        self.precisions = ("int8", "fp16") if platform.machine().lower() in ("arm64", "aarch64") else ("int8",)
+        self.precisions: tuple[str, ...] = (
+            ("int8", "fp16") if platform.machine().lower() in ("arm64", "aarch64") else ("int8",)
+        )
 
     def _session(self, model: bytes, profile_into: str | None = None) -> ort.InferenceSession:
         options = session_options(self.identity.threads)

@@ -58,9 +58,12 @@ def _register_reduction(name: str, function: Callable[..., Tensor]) -> None:
         return function(x, list(axes or range(x.ndim)), bool(keepdims))
 
 
-for _table, _register in ((_UNARY, _register_unary), (_FOLDED, _register_folded), (_REDUCTIONS, _register_reduction)):
-    for _name, _function in _table.items():
-        _register(_name, _function)  # type: ignore[operator]
+for _name in _UNARY:
+    _register_unary(_name, _UNARY[_name])
+for _name in _FOLDED:
+    _register_folded(_name, _FOLDED[_name])
+for _name in _REDUCTIONS:
+    _register_reduction(_name, _REDUCTIONS[_name])
 
 
 @operator("Div")

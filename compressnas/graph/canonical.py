@@ -46,11 +46,10 @@ def canonicalise(original: ir.Model, feed: Feed) -> ir.Model:
 def tidy(model: ir.Model) -> None:
     """Fold constants and remove the nodes that do nothing."""
     for node in list(model.graph):
-        source = operand(node, 0)
-        if operator(node) == "Relu" and operator(source.producer()) == "Relu":
-            nodes.become(node, "Identity", [source])
+        if operator(node) == "Relu" and operator(node.inputs[0].producer()) == "Relu":
+            nodes.become(node, "Identity", node.inputs)
         if operator(node) == "Identity" and not node.outputs[0].is_graph_output():
-            node.outputs[0].replace_all_uses_with(source)
+            node.outputs[0].replace_all_uses_with(node.inputs[0])
     nodes.remove_unused(model.graph)
     _fold_constants(model)
 

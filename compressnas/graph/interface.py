@@ -8,12 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from compressnas.errors import InputError
-from compressnas.graph.nodes import REARRANGING, RECURRENT, operator
+from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, operator
 from compressnas.graph.runtime import Feed
 
 Shapes = Mapping[str, Sequence[int]]
 
 _CARRYING = (*REARRANGING, "Slice", "Split", "Gather", "Concat")
+_AXIS_KEEPING = ("Identity", "Cast", "Slice", "Split", "MatMul", "Add", "Mul", "Relu", "Tanh")
 _STATE_NAME = re.compile(r"state|hidden|cache|memory|^(in_|out_|new_|next_)?[hc][\d_n]*(in|out)?$", re.IGNORECASE)
 
 
@@ -115,6 +116,18 @@ def _same_layers(state: ir.Value, layer: str) -> bool:
     )
 
 
+def _enters_recurrence(value: ir.Value) -> bool:
+    """Whether a value reaches a recurrent layer, as its input or its state, with the leading axes as they were."""
+    reached = [value]
+    for own in reached:
+        for node, index in own.uses():
+            if operator(node) in RECURRENT and index in (0, 5, 6):
+                return not attribute(node, "layout")
+            if operator(node) in _AXIS_KEEPING or (operator(node) == "Gather" and index == 1):
+                reached += [output for output in node.outputs if output not in reached]
+    return False
+
+
 def _batch_axis(value: ir.Value, is_state: bool) -> int | None:
     dims = _dims(value)
     if not dims:
@@ -122,8 +135,7 @@ def _batch_axis(value: ir.Value, is_state: bool) -> int | None:
     named = [axis for axis, size in enumerate(value.shape) if re.match(r"batch|[NB]$", str(size), re.IGNORECASE)]
     if named:
         return named[0]
-    slots = {index for node, index in value.uses() if operator(node) in RECURRENT and not node.attributes.get("layout")}
-    if len(dims) == 3 and (is_state or 0 in slots or _recurrent_slot(value, forward=True)):
+    if len(dims) > 1 and (_enters_recurrence(value) or (len(dims) == 3 and is_state)):
         return 1  # Recurrent layers put time, or layers, first.
     return 0
 

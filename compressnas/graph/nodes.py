@@ -31,7 +31,8 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
-def sole_user(value: ir.Value) -> ir.Node | None:
+def sole_user(value: ir.Value) -> Any:
+    """The node, or None."""
     uses = list(value.uses())
     if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
         return None

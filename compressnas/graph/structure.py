@@ -63,7 +63,10 @@ def post_processing(model: ir.Model) -> set[ir.Node]:
     """The nodes after the last layers that lead to, or follow, a discrete decision such as suppression."""
     learned = ancestors(value for node in model.graph if weight(node) is not None for value in node.outputs)
     deciding = [node for node in model.graph if operator(node) in _DECIDING and node not in learned]
-    after = ancestors(value for node in deciding for value in node.outputs) - learned
+    discrete = [
+        value for value in model.graph.outputs if value.dtype is not None and not value.dtype.is_floating_point()
+    ]
+    after = ancestors([*discrete, *(value for node in deciding for value in node.outputs)]) - learned
     for node in model.graph:
         if node not in learned and any(value.producer() in after for value in reads(node)):
             after.add(node)

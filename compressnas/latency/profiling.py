@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx
@@ -70,6 +71,7 @@ def record(table: Table, measured: Sequence[tuple[Signature, float]], reference_
 def _stack(family: str, width: int) -> tuple[bytes, Feed]:
     """A few layers of one width; for convolutions, with a depthwise one, which is the fussiest about widths."""
     helper, random = onnx.helper, np.random.default_rng(0)
+    layers: list[tuple[str, tuple[int, ...], dict[str, Any]]]
     if family == "convolution":
         shape = [1, width, 20, 20]
         layers = [("Conv", (width, width, 3, 3), {"pads": [1] * 4}), ("Conv", (width, width, 1, 1), {})]
@@ -80,7 +82,7 @@ def _stack(family: str, width: int) -> tuple[bytes, Feed]:
     for index, (op_type, dims, attributes) in enumerate(layers * 2):
         array = random.normal(size=dims) / np.sqrt(np.prod(dims[1:]))
         weights.append(onnx.numpy_helper.from_array(array.astype(np.float32), f"w{index}"))
-        nodes.append(helper.make_node(op_type, [f"x{index}", f"w{index}"], [f"x{index + 1}"], **attributes))  # type: ignore[arg-type]
+        nodes.append(helper.make_node(op_type, [f"x{index}", f"w{index}"], [f"x{index + 1}"], **attributes))
     ends = [helper.make_tensor_value_info(f"x{index}", onnx.TensorProto.FLOAT, shape) for index in (0, len(nodes))]
     graph = helper.make_graph(nodes, "stack", ends[:1], ends[1:], weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)

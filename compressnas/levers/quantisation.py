@@ -135,7 +135,7 @@ def _static(
         reduce_range=reduce_range,
         weight_qType=quantization.QuantType.QInt8,
         activation_qType=quantization.QuantType.QUInt8,
-        tensors_range=TensorsData(quantization.CalibrationMethod.MinMax, known),  # type: ignore[arg-type]
+        tensors_range=TensorsData(quantization.CalibrationMethod.MinMax, known),
         nodes_to_quantize=[node.name for node in chosen],
         nodes_to_exclude=[],
         op_types_to_quantize=sorted({node.op_type for node in chosen}),

@@ -70,7 +70,7 @@ def _run(plans: Plans, teacher: Teacher, seconds: float, seed: int, advance: Cal
     damage /= max(count, 1)
     # A cheaper level is never better, however the noise fell; the slope settles ties between levels.
     damage = np.maximum.accumulate(np.nan_to_num(damage, nan=1e9, posinf=1e9), axis=1)
-    damage += np.arange(damage.shape[1]) * (1e-6 * np.median(damage[:, -1]) + 1e-11)
+    damage += np.arange(plans.amounts.shape[1]) * (1e-6 * np.median(damage[:, -1]) + 1e-11)
     if resolution:  # Here a smaller size can be better: it may round up to the same last feature map.
         curve = _resolution_damage(resolution, teacher, 0.2 * seconds)
         damage[plans.span("resolution"), : len(curve)] = curve

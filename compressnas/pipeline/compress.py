@@ -81,6 +81,8 @@ def compress(
             raise InputError(
                 f"{subject.name} is already quantised; pass the float model, and int8 will be chosen where it gains."
             )
+        if other := subject.weight_types - {"FLOAT", "FLOAT16"}:
+            raise InputError(f"{subject.name} has {other.pop().lower()} weights; export it in float32 or float16.")
         by_table = predicted_ms(subject, given) if given else 0.0
         # A table from elsewhere, with no target named, stands in for a device that is not here.
         absent = given is not None and target is None and given.identity != timer.identity

@@ -116,8 +116,10 @@ def parse_levers(levers: str | Sequence[str] | None) -> tuple[str, ...]:
 
 def parse_shapes(shape: str | Sequence[str] | Sequence[int] | Shapes | None) -> Shapes:
     """'1x3x224x224' for the first input, or 'name=1x3x224x224' for any. The empty name is the first input."""
-    if not shape or isinstance(shape, Mapping):
-        return shape or {}
+    if not shape:
+        return {}
+    if isinstance(shape, Mapping):
+        return shape
     if not isinstance(shape[0], str):
         return {"": [int(size) for size in shape]}
     shapes = {}

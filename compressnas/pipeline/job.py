@@ -157,14 +157,12 @@ class Job:
             return simple
         planner, _ = self._all_levers
         start, tried = self._clock.elapsed, [simple] if simple else []
-        each = max(
-            TRIALS * (deadline - start) / MAX_TRIALS,
-            3 + self._workshop.finishing_seconds + 150 * self._workshop.teacher.seconds_per_sample,
-        )
+        shortest = 5 + 2 * self._workshop.finishing_seconds + 250 * self._workshop.teacher.seconds_per_sample
+        each = max(TRIALS * (deadline - start) / MAX_TRIALS, shortest)
         count = int(TRIALS * (deadline - start) / each + 0.5)
         with self._clock.stage("Selecting"):
             proposals = planner.proposals(goal, max(count, 1)) or [planner.cheapest()]
-        trials = []
+        trials: list[Candidate] = []
         for proposal in proposals if len(proposals) > 1 else ():
             if len(trials) < 2 or self._clock.elapsed - start < TRIALS * (deadline - start):
                 proposal = planner.corrected(proposal, goal, attempts=2, margin=margin)
@@ -182,7 +180,8 @@ class Job:
         planner, _ = self._all_levers
         each = 0.4 * (deadline - self._clock.elapsed) / BISECTIONS
         low, high = 1.0, self._bench.original_ms / planner.predicted_ms(planner.cheapest().plan)
-        passing, failing = [], None
+        passing: list[Candidate] = []
+        failing = None
         speedup = min(1 / self._precision[1] if self._precision[0] else 1.5, math.sqrt(high))
         for _ in range(BISECTIONS):
             for proposal in planner.proposals(Goal(speedup=speedup), 1) or [planner.cheapest()]:

@@ -93,7 +93,8 @@ class Planner:
 
     def proposals(self, goal: Goal, count: int) -> list[Proposal]:
         """Different plans for one goal, the most promising first. Damage does not add up exactly, so trials decide."""
-        budget, found = self._budget(goal), []
+        budget = self._budget(goal)
+        found: list[Proposal] = []
         for region in self._regions():
             if self.estimate(region.first) < TILT * min((self.estimate(own.plan) for own in found), default=np.inf):
                 found += self._propose(region, {}, budget, region.first)

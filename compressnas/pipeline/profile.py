@@ -36,8 +36,7 @@ def measure_steps(device: Device, file: TableFile) -> None:
 
 
 def low_precisions(subject: Subject, offered: Sequence[str], levers: Sequence[str]) -> Sequence[str]:
-    half = any(value.dtype.name == "FLOAT16" for value in subject.model.graph.initializers.values())
-    return offered if "precision" in levers and not half else ()
+    return offered if "precision" in levers and subject.weight_types == {"FLOAT"} else ()
 
 
 def _variant(plans: Plans, number: int) -> Plan:
@@ -132,7 +131,7 @@ def profile(
     measure_steps(device, file)
     for position, subject in enumerate(subjects):
         usable = () if subject.quantised else names
-        precisions = low_precisions(subject, device.precisions, usable) or [None]
+        precisions: Sequence[str | None] = low_precisions(subject, device.precisions, usable) or [None]
         for precision in precisions:
             layers = PlanLayers(Plans(subject, make_levers(subject, usable, file.table.width_steps, precision)))
             with clock.stage(f"Timing variants of {subject.name}") as advance:

@@ -145,7 +145,7 @@ def _example(model: TorchModel, sample: Sample | None, shapes: Shapes, preproces
         return {name or "#0": np.zeros(shape[1:], np.float32) for name, shape in shapes.items()}
     if preprocess is None or not all(preprocess.size):
         raise InputError("The model does not say what shape it takes; add --shape, as in --shape 1x3x224x224.")
-    return {"#0": np.zeros((3, *preprocess.size), np.float32)}  # type: ignore[arg-type]
+    return {"#0": np.zeros((3, *filter(None, preprocess.size)), np.float32)}
 
 
 def export(model: TorchModel, samples: list[Sample], shapes: Shapes, preprocess: Preprocess | None) -> bytes:
@@ -170,11 +170,11 @@ def export(model: TorchModel, samples: list[Sample], shapes: Shapes, preprocess:
         )
 
     def traced() -> io.BytesIO:
-        file = io.BytesIO()
+        file: Any = io.BytesIO()
         dynamic = dict(zip(names, axes, strict=True))
         torch.onnx.export(
             module, arguments, file, input_names=names, dynamic_axes=dynamic, opset_version=OPSET, dynamo=False
-        )  # type: ignore[arg-type]
+        )
         return file
 
     modes = {part: part.training for part in module.modules()}

@@ -82,7 +82,8 @@ def _frozen(subject: Subject, candidate: Candidate) -> list[dict[str, Any]]:
 def _message(verdict: Verdict, metric: str | None, frozen: Sequence[dict[str, Any]]) -> str:
     timing, quality, floor = verdict.timing, verdict.quality, verdict.floor
     how = "measured" if verdict.measured else "predicted by the table, not measured"
-    speed = f"{timing.latency_ms.value:.3g} ms against {timing.original_ms.value:.3g} ms, {timing.speedup.value:.2f}x ({how})"
+    before, after = timing.original_ms.value, timing.latency_ms.value
+    speed = f"{after:.3g} ms against {before:.3g} ms, {timing.speedup.value:.2f}x ({how})"
     low, high = quality.interval
     kept = f"fidelity {quality.fidelity:.3f} ({low:.3f} to {high:.3f}, {quality.samples} held-out samples)"
     if quality.score is not None:
@@ -94,9 +95,8 @@ def _message(verdict: Verdict, metric: str | None, frozen: Sequence[dict[str, An
             if part["fixed_share"] >= 0.03
         ]
         named = f" Frozen: {'; '.join(parts[:3])}." if parts else ""
-        return (
-            f"The goal {verdict.goal.label} is out of reach: the lowest reachable latency is {speed}, at {kept}.{named}"
-        )
+        reachable = f"the lowest reachable latency is {speed}, at {kept}"
+        return f"The goal {verdict.goal.label} is out of reach: {reachable}.{named}"
     if verdict.status == "missed":
         limit = (
             f"--min-fidelity {floor.min_fidelity:g}"
@@ -111,7 +111,7 @@ def _message(verdict: Verdict, metric: str | None, frozen: Sequence[dict[str, An
         cause = (
             "already meets the goal" if verdict.goal.limits_latency else "is the fastest found within the quality floor"
         )
-        return f"The model {cause} at {timing.original_ms.value:.3g} ms ({how}), and comes back unchanged."
+        return f"The model {cause} at {before:.3g} ms ({how}), and comes back unchanged."
     return f"The goal is {'met' if verdict.measured else 'predicted to be met'}: {speed}, {kept}."
 
 

@@ -15,6 +15,7 @@ from compressnas.errors import InputError, first_line
 from compressnas.files import content_key
 from compressnas.graph.canonical import canonicalise
 from compressnas.graph.interface import Interface, Shapes, interface
+from compressnas.graph.nodes import weight
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Trace, open_session, trace
 from compressnas.graph.storage import from_bytes, read_model
 from compressnas.latency.layers import Layer, layers_of
@@ -57,6 +58,11 @@ class Subject:
     @property
     def shapes(self) -> dict[str, list[int]]:
         return {name: list(array.shape) for name, array in self.feed.items()}
+
+    @property
+    def weight_types(self) -> set[str]:
+        weights = filter(None, map(weight, self.model.graph))
+        return {value.dtype.name for value in weights}
 
     @property
     def quantised(self) -> bool:

@@ -27,7 +27,7 @@ from compressnas.samples.dataset import Batch
 FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
 RATES = tuple(2e-4 * 1.6**step for step in range(11))  # Each a share of a tensor's RMS, for one step.
-TOLERATED_RISE = 1.25
+CLEAR_FALL, TOLERATED_RISE = 0.96, 1.25
 MAX_EPOCHS = 100
 CHECKS = 6
 HELD_OUT_BYTES = 300e6
@@ -48,7 +48,7 @@ def _feature_names(student: Student, teacher: Teacher) -> list[str]:
     trunk = [value for value in inner if len(value.uses()) > 1]
     pooled = [node.inputs[0] for node in nodes if operator(node) == "GlobalAveragePool"][-1:]
     values = trunk + pooled if len(trunk) >= 3 else inner
-    picks = np.linspace(len(values) - 1, 0, FEATURES, endpoint=False).round().astype(int) if values else []
+    picks = np.linspace(len(values) - 1, 0, FEATURES * bool(values), endpoint=False).round().astype(int)
     names = dict.fromkeys(value.name for value in (*(values[pick] for pick in picks), *inner[-1:]))
     return [name for name in names if name in teacher.network.position]
 
@@ -129,21 +129,22 @@ class Distiller:
         """Raise the rate step by step, which is also the warm-up, until it clearly hurts a fixed batch."""
         self._step(optimiser, RATES[0] / 2)
         lessons = [self._lesson() for _ in range(-(-self._batch_size // self._piece))]
-        lowest, found = math.inf, RATES[0]
+        losses: dict[float, float] = {}
         for rate in RATES:
             before = self._snapshot()
             stepped = self._step(optimiser, rate)
             with torch.no_grad():
                 loss = sum(float(self._loss(lesson)) for lesson in lessons)
-            if os.environ.get("V"):
-                print("rate", round(rate, 4), round(loss, 4), flush=True)
-            if not (stepped and loss <= TOLERATED_RISE * lowest):
+            if not (stepped and loss <= TOLERATED_RISE * min(losses.values(), default=math.inf)):
                 self._network.load_state_dict(before)
                 break
-            lowest, found = min(lowest, loss), rate
+            losses[rate] = loss
+            # Once the loss has clearly fallen, its turn marks the rate. Right after a good refit it only rises.
+            if min(losses.values()) < min(loss, CLEAR_FALL * losses[RATES[0]]):
+                return min(losses, key=losses.__getitem__)
             if time.monotonic() > deadline:
                 break
-        return found
+        return max(losses, default=RATES[0])
 
     @torch.no_grad()
     def _held_out_loss(self, samples: int) -> float:

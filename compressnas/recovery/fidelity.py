@@ -80,59 +80,79 @@ class _Variance:
         return value, _interval(value, lost), float(lost.mean())
 
 
+class _Decisions:
+    """Agreement on classes, corrected for chance (Cohen's kappa)."""
+
+    def __init__(self) -> None:
+        self._agreements: list[float] = []
+        self._ours: Counter[int] = Counter()
+        self._theirs: Counter[int] = Counter()
+
+    def add(self, ours: np.ndarray, theirs: np.ndarray) -> None:
+        ours, theirs = ours.ravel(), theirs.ravel()
+        for counts, picks in ((self._ours, ours), (self._theirs, theirs)):
+            counts.update(dict(zip(*np.unique(picks, return_counts=True), strict=True)))
+        shared, longer = sorted((len(ours), len(theirs)))
+        self._agreements.append(1 - (longer - np.sum(ours[:shared] == theirs[:shared])) / max(longer, 1))
+
+    @property
+    def varied(self) -> bool:
+        return len(self._theirs) > 1
+
+    def result(self) -> tuple[float, tuple[float, float], float]:
+        pairs = sum(count * self._ours[pick] for pick, count in self._theirs.items())
+        chance = pairs / max(self._ours.total() * self._theirs.total(), 1) if self.varied else 0
+        kappas = (np.array(self._agreements) - chance) / (1 - chance)
+        value = float(np.clip(kappas.mean(), 0, 1))
+        # Two imagined disagreements keep a short run without any from claiming certainty.
+        return value, _interval(value, np.append(kappas, [0, 0])), 1 - value
+
+
 class _Agreement:
-    """Top-1 agreement, corrected for chance (Cohen's kappa)."""
+    """Class scores, judged by their top-1 decisions."""
 
     def __init__(self, axis: int, probabilities: bool, temperature: float) -> None:
         self._axis, self._probabilities, self._temperature = axis, probabilities, temperature
-        self._agreements: list[float] = []
+        self._decisions, self._variance = _Decisions(), _Variance()
         self._divergences: list[float] = []
-        self._picks: Any = 0
-        self._fallback = _Variance()
 
     def add(self, ours: np.ndarray, theirs: np.ndarray) -> None:
-        self._fallback.add(ours, theirs)
+        self._variance.add(ours, theirs)
         both = np.moveaxis(np.stack([ours, theirs]).astype(np.float32), self._axis + 1, -1)
-        both = both.reshape(2, -1, both.shape[-1])
-        picks = both.argmax(-1)
-        self._picks = self._picks + np.stack([np.bincount(own, minlength=both.shape[-1]) for own in picks])
-        self._agreements.append(float(np.mean((picks[0] == picks[1]) & np.isfinite(both[0]).all(-1))))
+        self._decisions.add(*np.where(np.isnan(both).any(-1), -1, both.argmax(-1)))
         logs = log_softmax((np.log(both + 1e-30) if self._probabilities else both) / self._temperature, axis=-1)
         self._divergences.append(float(2 * (np.exp(logs[1]) * (logs[1] - logs[0])).sum(-1).mean()))
 
     def result(self) -> tuple[float, tuple[float, float], float]:
-        ours, theirs = self._picks / self._picks[0].sum()
-        if theirs.max() == 1:  # Always one class: agreeing with that would take no skill.
-            return self._fallback.result()
-        chance = float(ours @ theirs)
-        kappas = (np.array(self._agreements) - chance) / (1 - chance)
-        value = float(np.clip(kappas.mean(), 0, 1))
-        # Two imagined disagreements keep a short run without any from claiming certainty.
-        return (
-            value,
-            _interval(value, np.append(kappas, [0, 0])),
-            float(np.nan_to_num(np.mean(self._divergences), nan=1e6)),
-        )
+        if not self._decisions.varied:  # Always one class: agreeing with that would take no skill.
+            return self._variance.result()
+        return *self._decisions.result()[:2], float(np.nan_to_num(np.mean(self._divergences), nan=1e6))
 
 
 class Judge:
     def __init__(self, model: ir.Model, original: Runner, samples: Samples, metric: Metric | None) -> None:
         self._original, self._samples, self._metric = original, samples, metric
-        self._cache: dict[bytes, list[Run]] = {}
+        self._cache: dict[bytes, list[list[np.ndarray]]] = {}
         first = list(islice(self._rollout(original, samples.fit), 16))
         states = set(samples.interface.states.values())
         self._axes: dict[int, int | None] = {}
-        self._tallies: dict[int, Callable[[], _Variance | _Agreement]] = {}
+        self._tallies: dict[int, Callable[[], _Variance | _Decisions | _Agreement]] = {}
         for index, value in enumerate(model.graph.outputs):
             outputs = [run[index] for _, run in first]
             if value.name in states or not isinstance(outputs[0], np.ndarray):
                 continue
             axis = self._axes[index] = class_axis(value, outputs, first[0][0].labels)
-            self._tallies[index] = _Variance
+            if any(np.isnan(output).any() for output in outputs):
+                raise InputError(
+                    f"The original gives NaN in '{value.name}' on these samples; check their preprocessing."
+                )
+            self._tallies[index] = _Decisions if outputs[0].dtype.name in ("int64", "int32", "bool") else _Variance
             if axis is not None:
                 odds = operator(final_softmax(value)) == "Softmax"
                 scores = [np.log(x.astype(np.float32) + 1e-30) if odds else x for x in outputs]
                 self._tallies[index] = partial(_Agreement, axis, odds, softening(scores, axis))
+        if not self._tallies:
+            raise InputError("None of the model's outputs is a tensor; export it with plain tensor outputs.")
         self._scored = next((i for i, axis in self._axes.items() if self._labelled(*first[0], i, axis)), None)
         self.metric_name = "metric" if metric else None if self._scored is None else "top-1 accuracy"
 
@@ -143,7 +163,8 @@ class Judge:
         return batch.labels.size * outputs[index].shape[axis] == outputs[index].size
 
     def _rollout(self, runner: Runner, indices: Iterable[int]) -> Iterator[Run]:
-        interface, carried = self._samples.interface, {}
+        interface = self._samples.interface
+        carried: Feed = {}
         for batch in self._samples.deployed(indices):
             batch = Batch(batch.feed | carried, batch.labels, batch.indices)
             outputs = runner(batch.feed)
@@ -156,7 +177,10 @@ class Judge:
         axes = {spec.name: spec.batch_axis for spec in interface.inputs if spec.name in interface.states}
         self._samples.fit = self._samples.fit[:MAX_ROLLOUT]
         found = {
-            index: {name: batch.feed[name].take([position], axis) for name, axis in axes.items()}
+            index: {
+                name: batch.feed[name] if axis is None else batch.feed[name].take([position], axis)
+                for name, axis in axes.items()
+            }
             for batch, _ in self._rollout(self._original, [*self._samples.fit, *self._samples.choose])
             for position, index in enumerate(batch.indices)
         }
@@ -186,7 +210,7 @@ class Judge:
         hits, classes = [], 2
         for batch, outputs in runs:
             hits.append(self._hits(batch, outputs))
-            classes = outputs[self._scored].shape[self._axes[self._scored]]
+            classes = outputs[self._scored].shape[self._axes[self._scored] or 0]
             if len(hits) == 24 and np.concatenate(hits).mean() > 0.4 + 0.8 / classes:
                 return
         right, chance = np.concatenate(hits), 1 / classes

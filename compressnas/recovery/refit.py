@@ -96,9 +96,9 @@ class Refit:
     def __init__(self, student: Student, teacher: Teacher, augmenter: Augmenter, seed: int) -> None:
         self._student, self._teacher, self._augmenter = student, teacher, augmenter
         self._random = torch.Generator().manual_seed(seed)
-        for layer in filter(None, map(linear, student.model.graph)):
-            if layer.bias_value is None:
-                layer.write(layer.kernel, layer.bias)
+        for own in filter(None, map(linear, student.model.graph)):
+            if own.bias_value is None:
+                own.write(own.kernel, own.bias)
         self._network = teacher.executor(student.model)
         self._guide = teacher.executor(student.guide, student.side_values)
         self._layers = {

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from compressnas.errors import InputError
 from compressnas.execution.network import Network, Values, to_tensor
 from compressnas.graph.runtime import RUNTIME_ERRORS, Trace
 from compressnas.graph.structure import learned_outputs
@@ -17,6 +18,7 @@ from compressnas.samples.dataset import Batch, Samples
 
 BATCH_BYTES = 320e6  # Of all of a batch's activations; a backward pass needs about three times as much.
 MAX_BATCH = 64
+_BATCHING_ERRORS: tuple[type[Exception], ...] = (*RUNTIME_ERRORS, IndexError)
 
 
 class Teacher:
@@ -24,8 +26,12 @@ class Teacher:
         self.model, self.seen, self.samples, self.device = model, seen, samples, device
         values = {value.name: value for node in model.graph for value in node.outputs}
         outputs = [values[name] for name in learned_outputs(model, seen)]
+        if not outputs:
+            raise InputError("The model computes no real-valued output from its inputs, so there is nothing to shrink.")
         # Probabilities are matched through the scores behind them.
-        self._matched = [softmax.inputs[0] if (softmax := final_softmax(value)) else value for value in outputs]
+        self._matched: list[ir.Value] = [
+            softmax.inputs[0] if (softmax := final_softmax(value)) else value for value in outputs
+        ]
         self._baked = samples.interface.fixed_batch
         self._relaxed = False
         self.network = self.executor(model)
@@ -67,8 +73,10 @@ class Teacher:
             both = mixed if len(mixed.indices) == len(pair.indices) else pair
             together = self._arrays(network.run(both.feed))
             expected = zip(runs[0], runs[-1 if both is mixed else 0], strict=True)
-            self._relaxed = all(_stacks(whole, *parts) for whole, parts in zip(together, expected, strict=True))
-        except (*RUNTIME_ERRORS, IndexError):
+            self._relaxed = len(both.indices) > 1 and all(
+                _stacks(whole, *parts) for whole, parts in zip(together, expected, strict=True)
+            )
+        except _BATCHING_ERRORS:
             self._relaxed = False
         if self._relaxed:
             self.network = network

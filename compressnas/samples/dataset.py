@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,10 @@ class Samples:
         first = source[0]
         self.has_labels = LABELS in first and LABELS not in {spec.name for spec in interface.inputs}
         self._keys = self._match(first)
+        lead = next(spec for spec in interface.inputs if spec.name in self._keys)
+        if (interface.fixed_batch or 1) > 1 and first[self._keys[lead.name]].shape == lead.dims:
+            # Each sample is a whole feed, so what looked like a batch may be time or anything else.
+            self.interface = replace(interface, inputs=tuple(replace(own, batch_axis=None) for own in interface.inputs))
         self.states: dict[int, Feed] = {}  # States that a rollout found for samples that came without.
         self.extremes: list[int] = []  # The samples most likely not to run: the smallest, and the outermost indices.
         self.key = self._check_all()
@@ -127,7 +131,7 @@ class Samples:
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
                     raise InputError(f"Sample {index} of '{name}' has NaN or infinite values; mend or remove it.")
                 digest.update(repr(array.shape).encode())
-                digest.update(np.ascontiguousarray(array))
+                digest.update(np.ascontiguousarray(array).data)
             for name, array in feed.items():
                 bounds = (int(array.min()), -int(array.max())) if array.dtype.kind in "iu" else ()
                 for kind, bound in enumerate((array.size, *bounds)):
@@ -156,10 +160,11 @@ class Samples:
 
     def batches(self, indices: Iterable[int], size: int, fill: bool = False) -> Iterator[Batch]:
         """Batches of up to `size` samples of equal shape; with `fill`, of exactly that size."""
+        size = size if any(spec.batch_axis is not None for spec in self.interface.inputs) else 1
         waiting: dict[Any, list[tuple[int, Feed, Any]]] = {}
         for index in map(int, indices):
             feed, label = self.one(index)
-            kind = (np.shape(label), *(array.shape or array.item() for array in feed.values()))
+            kind = (() if label is None else label.shape, *(array.shape or array.item() for array in feed.values()))
             waiting.setdefault(kind, []).append((index, feed, label))
             if len(waiting[kind]) == size:
                 yield self._stack(waiting.pop(kind), 0)
