@@ -1,10 +1,12 @@
 """Speed-ups and scores, measured without any of the product's code."""
 
 import os
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -61,9 +63,13 @@ def run_command(arguments: Sequence[object], cache: Path, log: Path) -> dict[str
         process = subprocess.Popen(
             command, stdout=output, stderr=output, env=os.environ | {"COMPRESSNAS_CACHE": str(cache)}
         )
-        _, status, usage = os.wait4(process.pid, 0)
+        peak_kb = 0
+        while process.poll() is None:  # Not getrusage, whose figure starts from this process's own.
+            with suppress(OSError, TypeError):
+                peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+            time.sleep(0.1)
     return {
-        "exit": os.waitstatus_to_exitcode(status),
+        "exit": process.returncode,
         "seconds": round(time.perf_counter() - start, 1),
-        "peak_gb": round(usage.ru_maxrss / 1e6, 2),
+        "peak_gb": round(peak_kb / 1e6, 2),
     }

@@ -2,13 +2,16 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
-from graphs import PATTERNS
+from graphs import PATTERNS, Builder
 
+from compressnas.graph.linear import linear
 from compressnas.graph.runtime import open_session
 from compressnas.graph.storage import to_bytes
 from compressnas.levers.quantisation import calibrate
+from compressnas.levers.rounding import round_weights
 from compressnas.pipeline.analysis import analyse
 from compressnas.pipeline.goals import LEVERS
 from compressnas.pipeline.plan_latency import PlanLayers
@@ -59,7 +62,7 @@ def test_all_levers_at_once_keep_the_interface_and_recovery_gains(name):
 
     model = plans.finished(student)
     ranges = calibrate(teacher.executor(model), [batch.feed for batch in teacher.batches(teacher.samples.fit)])
-    content = lowered(model, plans.precision(plan), plans.float_nodes(plan), ranges, reduce_range=True)
+    content = lowered(model, plans.precision(plan), plans.float_nodes(plan), ranges, saturating=True)
     before, after = (onnx.load_from_string(own) for own in (subject.content, content))
     onnx.checker.check_model(after)
     assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
@@ -127,6 +130,23 @@ def test_distillation_goes_on_in_smaller_pieces_when_memory_runs_out(monkeypatch
     monkeypatch.setattr(Distiller, "_loss", cramped)
     Distiller(student, teacher, Augmenter(teacher, 0), 0).run(3)
     assert divergence(teacher, student) < before
+
+
+def test_rounding_with_feedback_stays_on_the_grid_and_beats_plain_rounding(random):
+    b = Builder()
+    layer = linear(ir.from_proto(b.model(y=b.Conv(b.input("x", [1, 24, 9, 9]), b.weights(16, 24, 3, 3)))).graph[0])
+    mixed = np.einsum("nkhw,kc->nchw", random.normal(size=(20, 6, 9, 9)), random.normal(size=(6, 24)))
+    x = torch.tensor(mixed + 0.1 * random.normal(size=mixed.shape) + 2, dtype=torch.float32)
+    rows, exact = x.movedim(1, -1).flatten(0, 2).numpy(), layer.kernel
+    steps = np.abs(exact).max((1, 2, 3), keepdims=True) / 64
+    round_weights(layer, rows.mean(0), np.cov(rows.T), levels=64)
+    np.testing.assert_allclose(layer.kernel / steps, np.round(layer.kernel / steps), atol=1e-3)
+    np.testing.assert_allclose(np.abs(layer.kernel / steps).max((1, 2, 3)), 64, rtol=1e-5)
+
+    def error(kernel, bias):
+        return torch.conv2d(x, torch.tensor(kernel - exact), torch.tensor(bias)).square().mean()
+
+    assert error(layer.kernel, layer.bias) < 0.5 * error(np.round(exact / steps) * steps, np.zeros(16, np.float32))
 
 
 def test_fp16_keeps_the_float32_interface():

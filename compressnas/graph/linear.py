@@ -35,6 +35,10 @@ class Linear:
         return 1 if self.is_convolution else -1
 
     @property
+    def stored_output_axis(self) -> int:
+        return 0 if self.node.op_type == "Conv" or attribute(self.node, "transB") else 1
+
+    @property
     def groups(self) -> int:
         return attribute(self.node, "group", 1)
 
@@ -49,7 +53,7 @@ class Linear:
         return self._swap(stored)
 
     def _swap(self, array: np.ndarray) -> np.ndarray:
-        if self.node.op_type == "Conv" or attribute(self.node, "transB"):
+        if self.stored_output_axis == 0:
             return array
         grouped = array.reshape(self.groups, -1, *array.shape[1:]).swapaxes(1, 2)
         return grouped.reshape(-1, *grouped.shape[2:])

@@ -2,8 +2,10 @@
 
 import logging
 import tempfile
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +17,26 @@ from onnxruntime.quantization.calibrate import TensorsData
 
 from compressnas.execution.network import Network
 from compressnas.graph import nodes
+from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import operator
 from compressnas.graph.runtime import Feed
+from compressnas.levers.rounding import round_weights
+from compressnas.recovery.patches import as_rows
+from compressnas.recovery.probes import Moments, thin
 
-Ranges = dict[str, tuple[float, float]]
-
+MAX_ROUNDED_INPUTS = 4096
+DRAWS = 30_000
 PER_CHANNEL_OPSET = 13
 # Convolutions get fixed ranges. These join them when they follow one, so that the data stays in int8.
 _FOLLOWERS = {"Add", "Mul", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Concat", "MaxPool", "AveragePool"}
 _FOLLOWERS |= {"GlobalAveragePool", "Reshape", "Flatten", "Slice", "Split", "Pad"}
 _CLIP_SHARES = torch.linspace(0.3, 1, 15)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    ranges: dict[str, tuple[float, float]]  # For each value, what loses least to rounding and clipping together.
+    moments: dict[str, tuple[np.ndarray, np.ndarray]]  # For each layer, its input channels' mean and covariance.
 
 
 @contextmanager
@@ -56,22 +68,31 @@ def _activations(chosen: Iterable[ir.Node]) -> list[str]:
 
 
 @torch.no_grad()
-def calibrate(network: Network, feeds: Iterable[Feed]) -> Ranges:
-    """For each value, the range that loses least to rounding and clipping together."""
+def calibrate(network: Network, feeds: Iterable[Feed]) -> Calibration:
     names = set(_activations(static_nodes(network.model, ())))
-    bounds: dict[str, list[torch.Tensor]] = {}
-    draws: dict[str, list[torch.Tensor]] = {}
+    layers = [layer for layer in map(linear, network.model.graph) if layer and layer.node.op_type != "ConvTranspose"]
+    moments = {layer.node.name: Moments() for layer in layers if layer.kernel.shape[1] <= MAX_ROUNDED_INPUTS}
+    random = torch.Generator().manual_seed(0)
+    bounds: dict[str, list[torch.Tensor]] = defaultdict(list)
+    draws: dict[str, list[torch.Tensor]] = defaultdict(list)
     for feed in feeds:
-        for name, x in network.run(feed, keep=names).items():
+        values = network.run(feed, keep=names | {layer.node.inputs[0].name for layer in layers})
+        for name, x in values.items():
             if name in names and isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel():
                 flat = (x.movedim(1, -1) if x.ndim == 4 else x).flatten()
-                bounds.setdefault(name, []).append(torch.stack(flat.aminmax()).cpu())
-                draws.setdefault(name, []).append(
-                    flat[
-                        torch.randint(len(flat), (20_000,), generator=torch.Generator().manual_seed(len(bounds[name])))
-                    ].cpu()
-                )
-    return {name: _best_range(torch.stack(bounds[name]), torch.cat(draws[name])) for name in bounds}
+                bounds[name].append(torch.stack(flat.aminmax()).cpu())
+                draws[name].append(flat[torch.randint(len(flat), (DRAWS,), generator=random)].cpu())
+        for layer in layers:
+            if layer.node.name in moments and isinstance(x := values.get(layer.node.inputs[0].name), torch.Tensor):
+                moments[layer.node.name].add(thin(as_rows(x, layer), 2048))
+    return Calibration(
+        {name: _best_range(torch.stack(bounds[name]), torch.cat(draws[name])) for name in bounds},
+        {
+            name: (own.mean[0].cpu().numpy(), own.covariance().cpu().numpy())
+            for name, own in moments.items()
+            if own.count
+        },
+    )
 
 
 def _best_range(bounds: torch.Tensor, draws: torch.Tensor) -> tuple[float, float]:
@@ -83,11 +104,25 @@ def _best_range(bounds: torch.Tensor, draws: torch.Tensor) -> tuple[float, float
     return float(low[best]), float(high[best])
 
 
-def to_int8(model: ir.Model, floats: Collection[str], ranges: Ranges | None, reduce_range: bool) -> bytes:
-    """`floats` names the nodes to leave alone. Without ranges, the model is only good for timing.
+def _may_saturate(layer: Linear, calibration: Calibration) -> bool:
+    """Without VNNI, pairs of products are summed in 16 bits. A signed input's large zero point overflows that."""
+    depthwise = layer.groups > 1 and layer.kernel.shape[1] == 1
+    return not depthwise and (
+        layer.node.op_type == "MatMul" or calibration.ranges.get(layer.node.inputs[0].name, (0,))[0] < 0
+    )
 
-    Processors without VNNI saturate on 8-bit weights; `reduce_range` keeps to 7.
+
+def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration | None, saturating: bool) -> bytes:
+    """`floats` names the nodes to leave alone. Without a calibration, the model is only good for timing.
+
+    For a `saturating` processor, the weights at risk keep to 7 bits.
     """
+    model, narrow = nodes.copy(model), []
+    for layer in filter(None, map(linear, model.graph)):
+        if calibration and layer.node.name in calibration.moments and layer.node.name not in floats:
+            reduced = saturating and _may_saturate(layer, calibration)
+            round_weights(layer, *calibration.moments[layer.node.name], levels=64 if reduced else 127)
+            narrow += [layer] * (reduced and layer.node.op_type != "MatMul")
     chosen = static_nodes(model, floats)
     dynamic = [
         node.name
@@ -99,7 +134,7 @@ def to_int8(model: ir.Model, floats: Collection[str], ranges: Ranges | None, red
     proto = ir.to_proto(model)
     with _quiet(), tempfile.TemporaryDirectory() as folder:
         if chosen:
-            proto = _static(proto, chosen, ranges, reduce_range)
+            proto = _static(proto, chosen, calibration.ranges if calibration else None, narrow)
         if dynamic:
             path = Path(folder, "dynamic.onnx")
             quantization.quantize_dynamic(
@@ -107,7 +142,7 @@ def to_int8(model: ir.Model, floats: Collection[str], ranges: Ranges | None, red
                 path,
                 ["MatMul", "LSTM"],
                 True,
-                reduce_range,
+                saturating,
                 nodes_to_quantize=dynamic,
                 extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
             )
@@ -116,7 +151,7 @@ def to_int8(model: ir.Model, floats: Collection[str], ranges: Ranges | None, red
 
 
 def _static(
-    proto: onnx.ModelProto, chosen: list[ir.Node], ranges: Ranges | None, reduce_range: bool
+    proto: onnx.ModelProto, chosen: list[ir.Node], ranges: dict[str, tuple[float, float]] | None, narrow: list[Linear]
 ) -> onnx.ModelProto:
     if nodes.opset(chosen[0].graph) < PER_CHANNEL_OPSET:
         proto = onnx.version_converter.convert_version(proto, PER_CHANNEL_OPSET)
@@ -129,17 +164,21 @@ def _static(
     for node in reversed(chosen):  # A range that ends where the activation clips lets the runtime drop the activation.
         if node.op_type in ("Relu", "Clip") and nodes.sole_user(node.inputs[0]) and node.outputs[0].name in known:
             known[node.inputs[0].name] = known[node.outputs[0].name]
+    overrides = {
+        layer.node.inputs[1].name: [{"axis": layer.stored_output_axis, "symmetric": True, "reduce_range": True}]
+        for layer in narrow
+    }
     quantizer = quantization.QDQQuantizer(
         proto,
         per_channel=True,
-        reduce_range=reduce_range,
+        reduce_range=False,
         weight_qType=quantization.QuantType.QInt8,
         activation_qType=quantization.QuantType.QUInt8,
         tensors_range=TensorsData(quantization.CalibrationMethod.MinMax, known),
         nodes_to_quantize=[node.name for node in chosen],
         nodes_to_exclude=[],
         op_types_to_quantize=sorted({node.op_type for node in chosen}),
-        extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm"]},
+        extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm"], "TensorQuantOverrides": overrides},
     )
     return quantizer.quantize_model()
 

@@ -168,8 +168,9 @@ class Rank(Lever):
             layer = linear(ours[name])
             assert layer is not None
             axes = student.kept.get(layer.node.inputs[1].name, {})
-            stored_first = layer.is_convolution or attribute(layer.node, "transB")
-            outputs, inputs = (axes.get(axis, slice(None)) for axis in ((0, 1) if stored_first else (1, 0)))
+            outputs, inputs = (
+                axes.get(axis, slice(None)) for axis in (layer.stored_output_axis, 1 - layer.stored_output_axis)
+            )
             if findings is not None:
                 student.side_values.append(_insert_first(theirs[name], first).name)
             layer.node.replace_input_with(0, _insert_first(layer.node, first[:, inputs]))

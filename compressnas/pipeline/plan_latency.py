@@ -61,19 +61,25 @@ def _slots(plans: Plans) -> list[Slot]:
     return [*slots.values(), *halves]
 
 
+def _precision_choices(plans: Plans, slots: list[Slot]) -> np.ndarray:
+    """The choice that sets each slot's precision. A layer without weights goes with the one that feeds it."""
+    switch, *others = plans.span("precision") or [0]
+    own = {plans.choices[index].name: index for index in others}
+    by_node: dict[str, int] = {}
+    for layer in plans.subject.layers:
+        source = layer.node.inputs[0].producer() if layer.node.inputs else None
+        fed = switch if source is None else by_node.get(source.name, switch)
+        by_node |= dict.fromkeys(layer.members, own.get(layer.node.name, fed))
+    return np.array([by_node.get(slot.owner, switch) for slot in slots])
+
+
 class PlanLayers:
     def __init__(self, plans: Plans) -> None:
         self.plans, self.slots = plans, _slots(plans)
         self.sizes = np.stack([slot.sizes for slot in self.slots], 2).astype(np.float32)
         precision = plans.lever(Precision)
         self.precisions = [FLOAT, *([precision.mode, f"{FLOAT} in {precision.mode}"] if precision else [])]
-        own_choice = (
-            {c.name: i for i, c in zip(plans.span("precision")[1:], precision.choices[1:], strict=True)}
-            if precision
-            else {}
-        )
-        switch = (plans.span("precision") or [0])[0]
-        self._precision_choice = np.array([own_choice.get(slot.owner, switch) for slot in self.slots])
+        self._precision_choice = _precision_choices(plans, self.slots)
         self._rank_choice = np.array([slot.rank_choice or 0 for slot in self.slots])
         self._whole, self._first, self._second = (
             np.array([slot.rank_choice is not None and slot.half == half for slot in self.slots])

@@ -13,7 +13,7 @@ from compressnas.graph.storage import to_bytes
 from compressnas.levers.base import Findings, Lever
 from compressnas.levers.depth import Depth
 from compressnas.levers.precision import Precision
-from compressnas.levers.quantisation import Ranges, to_fp16, to_int8
+from compressnas.levers.quantisation import Calibration, to_fp16, to_int8
 from compressnas.levers.rank import Rank, middle_name
 from compressnas.levers.resolution import Resolution
 from compressnas.levers.width import Width
@@ -124,8 +124,12 @@ class Plans:
 
 
 def lowered(
-    model: ir.Model, precision: str | None, floats: set[str], ranges: Ranges | None = None, reduce_range: bool = False
+    model: ir.Model,
+    precision: str | None,
+    floats: set[str],
+    calibration: Calibration | None = None,
+    saturating: bool = False,
 ) -> bytes:
     if precision == "int8":
-        return to_int8(model, floats, ranges, reduce_range)
+        return to_int8(model, floats, calibration, saturating)
     return to_fp16(model, floats) if precision == "fp16" else to_bytes(model)

@@ -35,7 +35,7 @@ class Workshop:
     def __init__(self, teacher: Teacher, judge: Judge, device: Device, clock: Clock, seed: int) -> None:
         self.teacher, self._judge, self._device, self._clock, self._seed = teacher, judge, device, clock, seed
         self._augmenter = Augmenter(teacher, seed)
-        self._reduce_range: bool | None = None
+        self._saturating: bool | None = None
         affordable = int(0.01 * clock.limit / teacher.seconds_per_sample)
         self._judged = teacher.samples.choose[: min(max(affordable, 32), MAX_JUDGED)]
         self.finishing_seconds = 1 + 2 * len(self._judged) * teacher.seconds_per_sample
@@ -55,19 +55,19 @@ class Workshop:
     def finish(self, planner: Planner, proposal: Proposal, student: Student) -> Candidate:
         start = time.monotonic()
         model, precision = planner.plans.finished(student), planner.plans.precision(proposal.plan)
-        floats, ranges = planner.plans.float_nodes(proposal.plan), None
+        floats, calibration = planner.plans.float_nodes(proposal.plan), None
         if precision == "int8":
             batches = self.teacher.batches(self.teacher.samples.fit[:CALIBRATION_SAMPLES])
-            ranges = calibrate(self.teacher.executor(model), (batch.feed for batch in batches))
+            calibration = calibrate(self.teacher.executor(model), (batch.feed for batch in batches))
         trials = {}
         # Whether the target saturates on full-range weights is found by trying both, once.
-        for narrow in (
-            [False, True] if precision == "int8" and self._reduce_range is None else [bool(self._reduce_range)]
+        for saturating in (
+            [False, True] if precision == "int8" and self._saturating is None else [bool(self._saturating)]
         ):
-            content = lowered(model, precision, floats, ranges, narrow)
+            content = lowered(model, precision, floats, calibration, saturating)
             quality = self._judge.assess(self._device.load(content), self._judged)
-            trials[narrow] = Candidate(planner, proposal, model, content, quality)
-        narrow = min(trials, key=lambda own: trials[own].quality.divergence)
-        self._reduce_range = narrow if len(trials) > 1 else self._reduce_range
+            trials[saturating] = Candidate(planner, proposal, model, content, quality)
+        saturating = min(trials, key=lambda own: trials[own].quality.divergence)
+        self._saturating = saturating if len(trials) > 1 else self._saturating
         self.finishing_seconds = (time.monotonic() - start) / len(trials)
-        return trials[narrow]
+        return trials[saturating]
