@@ -7,6 +7,7 @@ import pytest
 import torch
 from graphs import PATTERNS, Builder
 
+from compressnas.devices.local import LocalCpu
 from compressnas.graph.linear import linear
 from compressnas.graph.runtime import open_session
 from compressnas.graph.storage import to_bytes
@@ -147,6 +148,14 @@ def test_rounding_with_feedback_stays_on_the_grid_and_beats_plain_rounding(rando
         return torch.conv2d(x, torch.tensor(kernel - exact), torch.tensor(bias)).square().mean()
 
     assert error(layer.kernel, layer.bias) < 0.5 * error(np.round(exact / steps) * steps, np.zeros(16, np.float32))
+
+
+def test_the_runtime_keeps_an_excepted_layer_in_float():
+    subject, _, _ = prepared("resnet", [])
+    job = lowered(subject.model, "int8", set(subject.layers[1].members)), subject.feed
+    operators = [kernel.operator for kernel in LocalCpu(1).profile(job, job)[0]]
+    assert operators.count("QLinearConv") == 6
+    assert operators.count("Conv") + operators.count("FusedConv") == 1
 
 
 def test_fp16_keeps_the_float32_interface():

@@ -112,6 +112,13 @@ def _may_saturate(layer: Linear, calibration: Calibration) -> bool:
     )
 
 
+def _shield(model: ir.Model, floats: Collection[str], rounded: set[str]) -> None:
+    """ONNX Runtime quantises a float layer between two int8 values by itself, and coarsely. A copy hides the layer."""
+    for node in list(model.graph):
+        if node.name in floats and operator(node) in ("Conv", "Gemm") and node.inputs[0].name in rounded:
+            node.replace_input_with(0, nodes.insert(node, "Sum", [node.inputs[0]]))
+
+
 def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration | None, saturating: bool) -> bytes:
     """`floats` names the nodes to leave alone. Without a calibration, the model is only good for timing.
 
@@ -124,6 +131,7 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
             round_weights(layer, *calibration.moments[layer.node.name], levels=64 if reduced else 127)
             narrow += [layer] * (reduced and layer.node.op_type != "MatMul")
     chosen = static_nodes(model, floats)
+    _shield(model, floats, set(_activations(chosen)))
     dynamic = [
         node.name
         for node in model.graph

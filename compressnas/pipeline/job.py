@@ -150,14 +150,13 @@ class Job:
     def under(self, goal: Goal, floor: Floor, deadline: float, margin: float = 1.0) -> Candidate:
         """The best model found within a latency goal, or the fastest one if there is none."""
         simple = self._by_precision_alone(goal) if margin == 1 else None
-        if simple and (
-            self._levers == ("precision",)
-            or (simple.quality.fidelity >= GOOD_FIDELITY and passes(floor, simple.quality))
-        ):
-            return simple
+        shortest = 5 + 2 * self._workshop.finishing_seconds + 250 * self._workshop.teacher.seconds_per_sample
+        if simple and passes(floor, simple.quality):
+            hurried = deadline - self._clock.elapsed < 4 * shortest
+            if hurried or self._levers == ("precision",) or simple.quality.fidelity >= GOOD_FIDELITY:
+                return simple
         planner, _ = self._all_levers
         start, tried = self._clock.elapsed, [simple] if simple else []
-        shortest = 5 + 2 * self._workshop.finishing_seconds + 250 * self._workshop.teacher.seconds_per_sample
         each = max(TRIALS * (deadline - start) / MAX_TRIALS, shortest)
         count = int(TRIALS * (deadline - start) / each + 0.5)
         with self._clock.stage("Selecting"):

@@ -19,6 +19,7 @@ from compressnas.execution.network import Values
 from compressnas.graph.nodes import operator, weight
 from compressnas.recovery.augment import Augmenter
 from compressnas.recovery.compute import mixed_precision
+from compressnas.recovery.heads import Head
 from compressnas.recovery.optimiser import Optimiser
 from compressnas.recovery.student import Student
 from compressnas.recovery.teacher import Teacher
@@ -28,6 +29,7 @@ FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
 RATES = tuple(2e-4 * 1.6**step for step in range(11))  # Each a share of a tensor's RMS, for one step.
 CLEAR_FALL, TOLERATED_RISE = 0.96, 1.25
+SAMPLES_PER_CLASS = 20
 MAX_EPOCHS = 100
 CHECKS = 6
 HELD_OUT_BYTES = 300e6
@@ -82,13 +84,28 @@ class Distiller:
     def _loss(self, lesson: _Lesson) -> Tensor:
         with mixed_precision(self._teacher.device):
             ours = self._network.advance(dict(lesson.inputs), keep=self._features)
-        loss = self._teacher.divergence(ours, lesson.theirs) + LABEL_WEIGHT * self._label_loss(ours, lesson.batch)
+        loss = sum(self._output_loss(head, ours[head.value], lesson.theirs[head.value]) for head in self._teacher.heads)
+        loss = loss + LABEL_WEIGHT * self._label_loss(ours, lesson.batch)
         for name in self._features:
             target = self._student.target(name, lesson.theirs[name].float(), ours[name].shape)
             if target is not None:
                 error = F.mse_loss(ours[name].float(), target) / (target.var() + 1e-12)
                 loss = loss + FEATURE_WEIGHT / len(self._features) * error
-        return loss
+        return loss  # type: ignore[return-value]
+
+    def _output_loss(self, head: Head, ours: Tensor, theirs: Tensor) -> Tensor:
+        """With few samples of each class, matching probabilities teaches the student to forget the absent classes.
+
+        So it matches all the scores instead, as far as the samples are too few.
+        """
+        if head.class_axis is None:
+            return head.divergence(ours, theirs)
+        shape = self._teacher.seen.shapes[head.value]
+        per_class = len(self._teacher.samples.fit) * math.prod(shape) / shape[head.class_axis] ** 2
+        trust = min(per_class / SAMPLES_PER_CLASS, 1)
+        gap = ours.float() - theirs.float()
+        spread = (gap - gap.mean(head.class_axis, keepdim=True)).square().mean() / head.variance
+        return trust * head.divergence(ours, theirs) + (1 - trust) * spread
 
     def _label_loss(self, ours: Values, batch: Batch) -> Tensor | float:
         head = self._teacher.heads[0]
