@@ -1,6 +1,5 @@
 """Select plans under T(α), and correct T by timing them on the target."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -130,8 +129,6 @@ class Planner:
         for _ in range(MAX_CORRECTIONS):
             timing = self.time(proposal.plan)
             load = goal.load(timing) * margin
-            if os.environ.get("V"):
-                print("load", round(load, 3), self.estimate(proposal.plan), flush=True)
             (fitting if load <= HIGHEST_LOAD else missing).append((load, replace(proposal, timing=timing)))
             if LOWEST_LOAD <= load <= HIGHEST_LOAD or (fitting and len(self._timed) - timed >= attempts):
                 break

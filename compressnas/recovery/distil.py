@@ -5,7 +5,6 @@ point included.
 """
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -184,8 +183,6 @@ class Distiller:
         end = began + seconds - (time.monotonic() - began)
         optimiser = Optimiser(self._network.parameters())
         rate = self._find_rate(optimiser, began + seconds / 2)
-        if os.environ.get("V"):
-            print("start", best, rate, flush=True)
         start, most = time.monotonic(), MAX_EPOCHS * len(self._teacher.samples.fit) / self._batch_size
         steps, done, history = 0, 0.0, [math.inf]
         while done < 1:
@@ -196,8 +193,6 @@ class Distiller:
             if stepped and done < len(history) / CHECKS:
                 continue
             history.append(loss := self._held_out_loss(held) if stepped else math.inf)
-            if os.environ.get("V"):
-                print(steps, round(loss, 4), flush=True)
             if loss < best:
                 best, kept = loss, self._snapshot()
             elif loss > 2 * best:  # It diverged: go back, more gently.
