@@ -83,14 +83,14 @@ class Distiller:
     def _loss(self, lesson: _Lesson) -> Tensor:
         with mixed_precision(self._teacher.device):
             ours = self._network.advance(dict(lesson.inputs), keep=self._features)
-        loss = sum(self._output_loss(head, ours[head.value], lesson.theirs[head.value]) for head in self._teacher.heads)
-        loss = loss + LABEL_WEIGHT * self._label_loss(ours, lesson.batch)
+        terms = [self._output_loss(head, ours[head.value], lesson.theirs[head.value]) for head in self._teacher.heads]
+        loss = torch.stack(terms).sum() + LABEL_WEIGHT * self._label_loss(ours, lesson.batch)
         for name in self._features:
             target = self._student.target(name, lesson.theirs[name].float(), ours[name].shape)
             if target is not None:
                 error = F.mse_loss(ours[name].float(), target) / (target.var() + 1e-12)
                 loss = loss + FEATURE_WEIGHT / len(self._features) * error
-        return loss  # type: ignore[return-value]
+        return loss
 
     def _output_loss(self, head: Head, ours: Tensor, theirs: Tensor) -> Tensor:
         """With few samples of each class, matching probabilities teaches the student to forget the absent classes.

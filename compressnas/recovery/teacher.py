@@ -28,10 +28,7 @@ class Teacher:
         outputs = [values[name] for name in learned_outputs(model, seen)]
         if not outputs:
             raise InputError("The model computes no real-valued output from its inputs, so there is nothing to shrink.")
-        # Probabilities are matched through the scores behind them.
-        self._matched: list[ir.Value] = [
-            softmax.inputs[0] if (softmax := final_softmax(value)) else value for value in outputs
-        ]
+        self._matched = list(map(_before_softmax, outputs))
         self._baked = samples.interface.fixed_batch
         self._relaxed = False
         self.network = self.executor(model)
@@ -39,7 +36,7 @@ class Teacher:
         with torch.no_grad():
             self.network.run(singles[0].feed)
             entering = [name for name in self.network.opaque_inputs() if name in seen.floats]
-            self._matched = list(dict.fromkeys([*self._matched, *(values[name] for name in entering)]))
+            self._matched += [values[name] for name in dict.fromkeys(entering) if values[name] not in self._matched]
             self.network = self.executor(model)
             runs = [self._arrays(self.network.run(batch.feed)) for batch in singles]
             self.heads = []
@@ -104,6 +101,12 @@ class Teacher:
     def by_scale(self, student: Values, teacher: Values) -> torch.Tensor:
         """[head, scale]"""
         return torch.stack([head.by_scale(student[head.value], teacher[head.value]) for head in self.heads])
+
+
+def _before_softmax(value: ir.Value) -> ir.Value:
+    """Probabilities are matched through the scores behind them."""
+    softmax = final_softmax(value)
+    return value if softmax is None else softmax.inputs[0]
 
 
 def _stacks(whole: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
