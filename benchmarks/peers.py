@@ -1,4 +1,4 @@
-"""The other tools, each given the same model, samples and, where it can use them, speed-up and time."""
+"""The peer that beats every pruner: ONNX Runtime's own quantisation of the same model, from the same samples."""
 
 import itertools
 from pathlib import Path

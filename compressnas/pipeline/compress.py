@@ -152,7 +152,7 @@ class _Run:
         job, clock = self._job, self._clock
         job.prepare(goal)
         checking = 1.5 * self._verification_seconds + 3 * len(self._samples.verify) * self.teacher.seconds_per_sample
-        checking += 2 + 0.03 * clock.limit / goals_left  # For a second look at the time, and to write and exit.
+        checking += 3.5 + 0.03 * clock.limit / goals_left  # For a second look at the time, and to write and exit.
         deadline = clock.elapsed + clock.left / goals_left - checking
         if not goal.limits_latency:
             verdicts = (self._verify(goal, candidate) for candidate in [*job.fastest(self._floor, deadline), None])
