@@ -91,12 +91,9 @@ class Network(nn.Module):
     def weight(self, name: str) -> Tensor:
         return self.weights[self._slots[name]]
 
-    def named_weights(self) -> dict[str, Tensor]:
-        return {name: self.weights[slot] for name, slot in self._slots.items()}
-
     def store(self) -> None:
         """Write the weights into the ONNX model."""
-        for name, tensor in self.named_weights().items():
+        for name, tensor in zip(self._slots, self.weights, strict=True):
             nodes.set_constant(self.model.graph.initializers[name], tensor.detach().cpu().contiguous().numpy().copy())
 
     def reload(self, node: ir.Node) -> None:

@@ -19,7 +19,6 @@ from compressnas.recovery.probes import Moments, Probe, Watched, thin
 from compressnas.recovery.student import Student
 
 MAX_LEVELS = 24
-MIN_MATRIX_STEP = 4
 ROWS_PER_PROBE = 4096
 
 

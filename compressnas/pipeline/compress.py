@@ -123,6 +123,7 @@ class _Run:
         assert subject.samples is not None
         self._subject, self._samples, self._levers, self._bench = subject, subject.samples, levers, bench
         self._floor, self._compute, self._clock, self._seed = floor, compute, clock, seed
+        self._goals = 1  # Still to pursue.
         self._runs_on = bench.device or LocalCpu(1)
         session = open_session(subject.content)
         self.judge = Judge(subject.original, lambda feed: session.run(None, feed), self._samples, metric)

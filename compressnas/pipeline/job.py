@@ -144,7 +144,7 @@ class Job:
         if not self._precision_may_do(goal):
             return None
         planner, _ = self._precision_alone
-        proposal = planner.corrected((planner.proposals(goal, 1) or [planner.cheapest()])[0], goal, attempts=3)
+        proposal = planner.corrected((planner.proposals(goal, 1) or [planner.cheapest])[0], goal, attempts=3)
         return self._quickly(self._precision_alone, proposal, 0) if _fits(proposal, goal) else None
 
     def under(self, goal: Goal, floor: Floor, deadline: float, margin: float = 1.0) -> Candidate:
@@ -160,7 +160,7 @@ class Job:
         each = max(TRIALS * (deadline - start) / MAX_TRIALS, shortest)
         count = int(TRIALS * (deadline - start) / each + 0.5)
         with self._clock.stage("Selecting"):
-            proposals = planner.proposals(goal, max(count, 1)) or [planner.cheapest()]
+            proposals = planner.proposals(goal, max(count, 1)) or [planner.cheapest]
         trials: list[Candidate] = []
         for proposal in proposals if len(proposals) > 1 else ():
             if len(trials) < 2 or self._clock.elapsed - start < TRIALS * (deadline - start):
@@ -178,13 +178,13 @@ class Job:
         """The models that kept within the quality floor on the choosing split, the fastest first."""
         planner, _ = self._all_levers
         each = 0.4 * (deadline - self._clock.elapsed) / BISECTIONS
-        low, high = 1.0, self._bench.original_ms / planner.predicted_ms(planner.cheapest().plan)
+        low, high = 1.0, self._bench.original_ms / planner.predicted_ms(planner.cheapest.plan)
         passing: list[Candidate] = []
         failing = None
         speedup = min(1 / self._precision[1] if self._precision[0] else 1.5, math.sqrt(high))
         for _ in range(BISECTIONS):
-            for proposal in planner.proposals(Goal(speedup=speedup), 1) or [planner.cheapest()]:
-                candidate = self._quickly(self._all_levers, proposal, 0.6 * each)
+            proposal = (planner.proposals(Goal(speedup=speedup), 1) or [planner.cheapest])[-1]
+            candidate = self._quickly(self._all_levers, proposal, 0.6 * each)
             if passes(floor, candidate.quality):
                 low, passing = speedup, [candidate, *passing]
             else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -69,16 +70,9 @@ class Planner:
             regions = [region.pin([choice], level) for region in regions for level in range(region.last[choice] + 1)]
         return regions
 
+    @cached_property
     def cheapest(self) -> Proposal:
-        regions = self._regions()
-        resolution = self.plans.span("resolution")
-        lowest = [
-            region for region in regions if (region.last[resolution] == self.plans.everything.last[resolution]).all()
-        ]
-        floors = [
-            Proposal(greedy.cheapest(region, self.latency), region)
-            for region in {id(r): r for r in (regions[0], *lowest)}.values()
-        ]
+        floors = [Proposal(greedy.cheapest(region, self.latency), region) for region in self._regions()]
         return min(floors, key=lambda proposal: self.latency.one(proposal.plan))
 
     def _budget(self, goal: Goal) -> float:
@@ -140,7 +134,7 @@ class Planner:
                 budget = over * AIM / load
             if 0 < under < over < np.inf:
                 budget = float(np.clip(budget, under + (over - under) / 4, over - (over - under) / 4))
-            proposal = (self._propose(proposal.region, proposal.tilt, budget, proposal.plan) or [self.cheapest()])[0]
+            proposal = (self._propose(proposal.region, proposal.tilt, budget, proposal.plan) or [self.cheapest])[0]
         if not fitting:
             return min(missing, key=lambda item: item[0])[1]
         # Within the budget the least damage wins, but a plan that is far faster than asked was selected by a wrong T.
