@@ -1,4 +1,4 @@
-"""Score against speed-up on a folder of workloads, beside ONNX Runtime's own int8.
+"""Score against speed-up on a folder of workloads, beside the peers (the `benchmarks` extra).
 
 python benchmarks/goals.py WORKLOADS --out results/ [--only NAME ...]
 
@@ -15,7 +15,7 @@ from typing import Annotated
 
 import typer
 from judging import run_command, score, single_feeds, speedup
-from peers import onnx_runtime_int8
+from peers import onnx_runtime_int8, onnxsim_pruned
 
 PRUNING, NO_PRECISION = "width,depth", "width,depth,rank,resolution"
 
@@ -68,8 +68,23 @@ def _record(out: Path, row: dict) -> dict:
 
 @cache
 def _peer(workload: Path, out: Path) -> dict:
+    original = _score(workload / "model.onnx", workload / "test.npz")
+    _record(out, {"tool": "original", "workload": workload.name, "speedup": 1, "score": round(original, 3)})
     model = onnx_runtime_int8(workload, out / f"{workload.name}-int8.onnx")
     return _record(out, {"tool": "ONNX Runtime int8", "workload": workload.name, **judged(workload, model)})
+
+
+def _pruners(row: Row, workload: Path, out: Path, time_limit: str, weights: Path | None) -> None:
+    """Each tuned to the row's speed-up. Torch-Pruning distils for the row's whole time limit."""
+    from torch_pruning_peer import torch_pruned
+
+    seconds = float(time_limit[:-1]) * {"s": 1, "m": 60}[time_limit[-1]]
+    models = {
+        "onnxsim": onnxsim_pruned(workload, out / f"{workload.name}-onnxsim.onnx", row.speedup),
+        "Torch-Pruning": torch_pruned(workload, out / f"{workload.name}-pruned.onnx", row.speedup, seconds, weights),
+    }
+    for tool, model in models.items():
+        _record(out, {"tool": tool, "workload": workload.name, "time_limit": time_limit, **judged(workload, model)})
 
 
 def main(
@@ -78,11 +93,15 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help=", ".join(ROWS))] = None,
     time_limit: Annotated[str | None, typer.Option(help="In place of each row's own.")] = None,
     device: str = "auto",
+    pruners: Annotated[bool, typer.Option(help="Also run the pruning peers on the ResNets' pruning rows.")] = False,
+    resnet56_weights: Annotated[Path | None, typer.Option(help="As safetensors, for Torch-Pruning.")] = None,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for name in only or ROWS:
         row = ROWS[name]
         workload = workloads / row.workload
+        if pruners and row.levers == PRUNING and row.workload.startswith("resnet"):
+            _pruners(row, workload, out, time_limit or row.time_limit, resnet56_weights)
         asked = round(row.speedup * (_peer(workload, out)["speedup"] if row.times_peer else 1), 2)
         arguments = ["compress", workload / "model.onnx", "--data", workload / "samples.npz", "--out", out / name]
         arguments += ["--speedup", asked, "--levers", row.levers, "--time-limit", time_limit or row.time_limit]

@@ -1,10 +1,11 @@
-"""The peer that beats every pruner: ONNX Runtime's own quantisation of the same model, from the same samples."""
+"""Peers that work on the ONNX file, from the same samples: ONNX Runtime's int8, and onnxsim's calibrated pruning."""
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
-from judging import single_feeds
+from judging import single_feeds, speedup
 from onnxruntime import quantization
 
 
@@ -23,3 +24,22 @@ def onnx_runtime_int8(workload: Path, out: Path) -> Path:
     quantization.quant_pre_process(model, out, skip_symbolic_shape=True)
     quantization.quantize_static(out, out, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8)
     return out
+
+
+def tuned(make: Callable[[float], Path], workload: Path, wanted: float) -> float:
+    """The least share of channels to remove that measures the wanted speed-up. Narrower can be slower, so all are tried."""
+    feed = next(single_feeds(workload / "samples.npz"))
+    shares = [step / 16 for step in range(4, 16)]
+    return next((own for own in shares if speedup(workload / "model.onnx", make(own), feed, 0.9) >= wanted), shares[-1])
+
+
+def onnxsim_pruned(workload: Path, out: Path, wanted: float) -> Path:
+    import onnxsim
+
+    feeds = list(itertools.islice(single_feeds(workload / "samples.npz"), 32))
+
+    def make(share: float) -> Path:
+        onnx.save(onnxsim.apply_structured_wanda_pruning(str(workload / "model.onnx"), feeds, sparsity=share), out)
+        return out
+
+    return make(tuned(make, workload, wanted))

@@ -28,6 +28,7 @@ FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
 RATES = tuple(2e-4 * 1.6**step for step in range(11))  # Each a share of a tensor's RMS, for one step.
 CLEAR_FALL, TOLERATED_RISE = 0.96, 1.25
+ANNEALING_STEPS = 600  # That it takes to win back what the highest tolerated rate first undoes.
 SAMPLES_PER_CLASS = 20
 MAX_EPOCHS = 100
 CHECKS = 6
@@ -141,9 +142,11 @@ class Distiller:
         optimiser.step(rate)
         return True
 
-    def _find_rate(self, optimiser: Optimiser, deadline: float) -> float:
+    def _find_rate(self, optimiser: Optimiser, deadline: float, end: float) -> float:
         """Raise the rate step by step, which is also the warm-up, until it clearly hurts a fixed batch."""
+        start = time.monotonic()
         self._step(optimiser, RATES[0] / 2)
+        step_seconds = time.monotonic() - start
         lessons = [self._lesson() for _ in range(-(-self._batch_size // self._piece))]
         losses: dict[float, float] = {}
         for rate in RATES:
@@ -160,7 +163,8 @@ class Distiller:
                 return min(losses, key=losses.__getitem__)
             if time.monotonic() > deadline:
                 break
-        return max(losses, default=RATES[0])
+        steps = (end - time.monotonic()) / step_seconds
+        return max(RATES[0], max(losses, default=0) * float(np.clip(steps / ANNEALING_STEPS, 0.15, 1)))
 
     @torch.no_grad()
     def _held_out_loss(self, samples: int) -> float:
@@ -182,7 +186,7 @@ class Distiller:
         best, kept = self._held_out_loss(held), self._snapshot()
         end = began + seconds - (time.monotonic() - began)
         optimiser = Optimiser(self._network.parameters())
-        rate = self._find_rate(optimiser, began + seconds / 2)
+        rate = self._find_rate(optimiser, began + seconds / 2, end)
         start, most = time.monotonic(), MAX_EPOCHS * len(self._teacher.samples.fit) / self._batch_size
         steps, done, history = 0, 0.0, [math.inf]
         while done < 1:
