@@ -10,35 +10,26 @@ from compressnas.errors import CompressnasError, InputError, TargetError  # noqa
 
 if TYPE_CHECKING:
     from compressnas.pipeline.compress import compress
+    from compressnas.pipeline.export import export
     from compressnas.pipeline.inspection import inspect
     from compressnas.pipeline.profile import profile
     from compressnas.pipeline.result import Result
+    from compressnas.pipeline.search import search
+    from compressnas.pipeline.targets import targets
     from compressnas.pipeline.times import measure, predict
+    from compressnas.spaces.family import Choices, Task
+    from compressnas.spaces.widths import Widths
 
-__all__ = [
-    "CompressnasError",
-    "InputError",
-    "Result",
-    "TargetError",
-    "compress",
-    "inspect",
-    "measure",
-    "predict",
-    "profile",
-]
+__all__ = ["Choices", "CompressnasError", "InputError", "Result", "TargetError", "Task", "Widths"]
+__all__ += ["compress", "export", "inspect", "measure", "predict", "profile", "search", "targets"]
 
 # Imported on first use, so that a command pays for torch only if it needs it.
-_HOMES = {
-    "compress": "compress",
-    "inspect": "inspection",
-    "profile": "profile",
-    "measure": "times",
-    "predict": "times",
-    "Result": "result",
-}
+_HOMES = {name: f"pipeline.{name}" for name in ("compress", "export", "profile", "search", "targets")}
+_HOMES |= {"inspect": "pipeline.inspection", "measure": "pipeline.times", "predict": "pipeline.times"}
+_HOMES |= {"Result": "pipeline.result", "Choices": "spaces.family", "Task": "spaces.family", "Widths": "spaces.widths"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'compressnas' has no attribute '{name}'")
-    return getattr(import_module(f"compressnas.pipeline.{_HOMES[name]}"), name)
+    return getattr(import_module(f"compressnas.{_HOMES[name]}"), name)

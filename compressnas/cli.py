@@ -4,24 +4,34 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import compressnas
-from compressnas.errors import CompressnasError
+from compressnas.errors import CompressnasError, InputError
 
-GOAL_MISSED = 3
+GOAL_MISSED, INTERRUPTED = 3, 130
 
 app = typer.Typer(help=compressnas.__doc__, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _MODEL_HELP = "An .onnx or .pt2 file, timm:NAME, torchvision:NAME or package.module:factory."
 _DATA_HELP = "Samples: an .npz keyed by input name, an .npy, or a folder of images or of arrays."
+_STRATEGIES = "rmi, evolution, reinforce, random, gain-greedy, ratio-greedy, double-greedy, random-double-greedy"
 Model = Annotated[str, Argument(help=_MODEL_HELP)]
 Models = Annotated[list[str], Argument(help=_MODEL_HELP)]
 Data = Annotated[str | None, Option(help=f"{_DATA_HELP} They give the shape to time.")]
-Target = Annotated[str, Option(help="A name from targets/, or a .toml file.")]
+_TARGET_HELP = "A name from `compressnas targets`, a .toml file, ssh://user@host[/NAME] or adb://SERIAL[/NAME]."
+Target = Annotated[str, Option(help=_TARGET_HELP)]
+TargetOrTable = Annotated[str | None, Option(help=f"{_TARGET_HELP}  [default: local]")]
+Table = Annotated[str | None, Option(help="Use this latency table.")]
+Out = Annotated[str, Option(help="The folder for the model and its reports.")]
+Batch = Annotated[int | None, Option(help="The batch size to time.  [default: the model's, or 1]")]
+Percentile = Annotated[str | None, Option(help="Time the tail, as in 99.  [default: the median]")]
+OrtLibrary = Annotated[str | None, Option(help="For adb: libonnxruntime.so or an .aar, in place of the download.")]
+Compute = Annotated[str, Option(help="Where training runs: auto, cpu or cuda.")]
 Threads = Annotated[int | None, Option(help="Threads of the deployed runtime.  [default: the target's, 1]")]
 Levers = Annotated[str, Option(help="Some of width,depth,rank,resolution,precision.")]
 Shape = Annotated[list[str] | None, Option(help="The shape to time, as 1x3x224x224 or NAME=1x3x224x224. Repeatable.")]
@@ -32,19 +42,40 @@ TimeLimit = Annotated[str, Option(help="For the whole command, as 90s or 10m.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
+def _call(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    keywords = {name: value for name, value in options.items() if name not in ("models", "as_json")}
+    return function(*options.get("models") or (), **keywords)
+
+
+def _conclude(found: Any) -> None:
+    results = found if isinstance(found, list) else [found]
+    for result in results:
+        missed = result.status == "missed"
+        files = sorted(str(path) for path in result.folder.iterdir() if path.suffix in (".onnx", ".engine", ".html"))
+        typer.echo(" ".join([result.report["message"], *result.report["interface_changes"]]), err=missed)
+        typer.echo(f"Wrote {', '.join(files)} and report.json ({result.status}).", err=missed)
+    if results[0].report.get("interrupted"):
+        raise typer.Exit(INTERRUPTED)
+    if any(result.status == "missed" for result in results):
+        raise typer.Exit(GOAL_MISSED)
+
+
 @app.command()
 def compress(
     model: Model,
     data: Annotated[str, Option(help=_DATA_HELP)],
-    out: Annotated[str, Option(help="The folder for model.onnx and report.json.")],
+    out: Out,
     budget: Annotated[str | None, Option(help="A latency goal, as 8ms or 120fps. Several: 8ms,4ms.")] = None,
     speedup: Annotated[str | None, Option(help="A latency goal, as a factor. Several: 2,3,4.")] = None,
     max_drop: Annotated[float | None, Option(help="A quality goal: the points that may be lost.")] = None,
-    target: Annotated[str | None, Option(help="A name from targets/, or a .toml file.  [default: local]")] = None,
-    table: Annotated[str | None, Option(help="Use this latency table.")] = None,
+    target: TargetOrTable = None,
+    table: Table = None,
     threads: Threads = None,
+    batch: Batch = None,
+    ort_library: OrtLibrary = None,
+    percentile: Percentile = None,
     levers: Levers = "all",
-    strategy: Annotated[str, Option(help="How plans are searched.")] = "greedy",
+    strategy: Annotated[str, Option(help=f"How plans are searched: greedy, {_STRATEGIES}.")] = "greedy",
     time_limit: TimeLimit = "10m",
     min_fidelity: Annotated[
         float | None, Option(help="The quality floor.  [default: 0.9, or 0 with --max-drop]")
@@ -52,38 +83,123 @@ def compress(
     seed: int = 0,
     shape: Shape = None,
     preprocess: Preprocess = None,
-    device: Annotated[str, Option(help="Where recovery runs: auto, cpu or cuda.")] = "auto",
+    device: Compute = "auto",
 ) -> None:
     """Shrink a model to a latency or quality goal, and verify it on the target."""
     started = time.monotonic()  # Before the first use of the function, which imports torch.
-    found = compressnas.compress(**locals(), progress=True)
-    results = found if isinstance(found, list) else [found]
-    for result in results:
-        missed = result.status == "missed"
-        notes = [result.report["message"], *result.report["interface_changes"]]
-        typer.echo(" ".join(notes), err=missed)
-        typer.echo(
-            f"Wrote {result.path or result.folder / 'closest.onnx'} ({result.status}) and report.json.", err=missed
-        )
-    if any(result.status == "missed" for result in results):
-        raise typer.Exit(GOAL_MISSED)
+    _conclude(compressnas.compress(**locals(), progress=True))
+
+
+@app.command()
+def search(
+    space: Annotated[str, Option(help="nb201, darts, chain, macro, rnn-cell, nb101, widths or package.module:space.")],
+    out: Out,
+    data: Annotated[str | None, Option(help=f"{_DATA_HELP} Or a .txt file, for a language model.")] = None,
+    teacher: Annotated[str | None, Option(help=f"A trained model for the task. {_MODEL_HELP}")] = None,
+    budget: Annotated[str | None, Option(help="A latency limit, as 8ms or 120fps.")] = None,
+    min_score: Annotated[float | None, Option(help="Find the fastest network with this score, not the best.")] = None,
+    strategy: Annotated[str | None, Option(help=f"{_STRATEGIES}.  [default: rmi; ratio-greedy for widths]")] = None,
+    score: Annotated[str | None, Option(help="rmi or train.  [default: rmi, or train without a teacher]")] = None,
+    evaluations: Annotated[int | None, Option(help="The most candidates to score.  [default: 1000]")] = None,
+    epochs: Annotated[
+        int | None, Option(help="Of the winner's training; 0 gives only the reports.  [default: 30]")
+    ] = None,
+    time_limit: Annotated[str, Option(help="For the search, without the winner's training.")] = "10m",
+    published: Annotated[bool, Option("--published", help="Score by RMI with the paper's slower settings.")] = False,
+    steps: Annotated[int | None, Option(help="Training steps for each candidate's score.")] = None,
+    benchmark: Annotated[str | None, Option(help="A CSV table of architectures to search within.")] = None,
+    score_column: Annotated[str | None, Option(help="Look scores up in this column; higher is better.")] = None,
+    latency_column: Annotated[str | None, Option(help="Look latencies up in this column, in ms.")] = None,
+    params_column: Annotated[str | None, Option(help="The column of parameters, for the report.")] = None,
+    time_column: Annotated[str | None, Option(help="The column of training times, for the report.")] = None,
+    network: Annotated[str | None, Option(help="For widths: lenet, mlp, lstm or package.module:function.")] = None,
+    min_widths: Annotated[str | None, Option(help="For widths: the least of each layer, as 2,4,16.")] = None,
+    max_widths: Annotated[str | None, Option(help="For widths: the greatest of each layer.")] = None,
+    width_steps: Annotated[
+        str | None, Option(help="For widths: one step, or each layer's.  [default: its least]")
+    ] = None,
+    encoding: Annotated[str, Option(help="The greedy strategies' items: linear or exponential.")] = "exponential",
+    surrogate: Annotated[
+        bool, Option("--surrogate", help="Let a regression save the greedy ones evaluations.")
+    ] = False,
+    workers: Annotated[int | None, Option(help="Candidates scored at once.  [default: one a core]")] = None,
+    ray: Annotated[str | None, Option(help="Score on the Ray cluster at this address.")] = None,
+    candidate_timeout: Annotated[str, Option(help="A candidate that takes longer has failed.")] = "20m",
+    target: TargetOrTable = None,
+    table: Table = None,
+    threads: Threads = None,
+    batch: Batch = None,
+    percentile: Percentile = None,
+    ort_library: OrtLibrary = None,
+    min_fidelity: Annotated[float, Option(help="The floor for the winner's agreement with the teacher.")] = 0,
+    seed: int = 0,
+    shape: Shape = None,
+    preprocess: Preprocess = None,
+    device: Compute = "auto",
+) -> None:
+    """Find an architecture under a latency budget, train it, and verify it on the target."""
+    started = time.monotonic()
+    _conclude(compressnas.search(**locals(), progress=True))
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Out,
+    target: Target = "local",
+    precision: Annotated[str | None, Option(help="fp16 or int8, judged on --data.  [default: the model's own]")] = None,
+    min_fidelity: Annotated[float | None, Option(help="The quality floor for --precision.  [default: 0.9]")] = None,
+    threads: Threads = None,
+    batch: Batch = None,
+    ort_library: OrtLibrary = None,
+    data: Data = None,
+    shape: Shape = None,
+    preprocess: Preprocess = None,
+) -> None:
+    """Write a model as one ONNX file, with an engine on a TensorRT target, checked there."""
+    _conclude(compressnas.export(**locals()))
+
+
+@app.command()
+def targets(
+    names: Annotated[list[str] | None, Argument(help=f"{_TARGET_HELP} With none, they are listed.")] = None,
+    target: Annotated[str | None, Option(help="The same as naming it.")] = None,
+    self_test: Annotated[bool, Option("--self-test", help="Also run a small network in each precision.")] = False,
+    ort_library: OrtLibrary = None,
+    as_json: Json = False,
+) -> None:
+    """List the targets, or check that one answers and say what it needs."""
+    rows = compressnas.targets(*names or (), *filter(None, [target]), self_test=self_test, ort_library=ort_library)
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+        return
+    for row in rows:
+        state = f"To use it: {row['needs']}" if row["needs"] else "Ready"
+        typer.echo(f"{row['name']:17} {row['description']}\n{'':17} {state}.")
+        for own in row.get("self_test", ()):
+            typer.echo(
+                f"{'':17} {own['precision']} works: {own['latency_ms']:.3g} ms, outputs within {own['error']:.1%}."
+            )
 
 
 @app.command()
 def profile(
-    models: Models,
+    models: Annotated[list[str] | None, Argument(help=f"{_MODEL_HELP} With none, common layers are swept.")] = None,
     target: Target = "local",
     out: Annotated[str | None, Option(help="The table to write or extend.  [default: the target's cached one]")] = None,
     threads: Threads = None,
+    batch: Batch = None,
+    ort_library: OrtLibrary = None,
     levers: Levers = "all",
+    merge: Annotated[list[str] | None, Option(help="Add this table to --out, and measure nothing. Repeatable.")] = None,
+    plot: Annotated[str | None, Option(help="Draw the staircase of time against width into this .svg or .png.")] = None,
     data: Data = None,
     shape: Shape = None,
     preprocess: Preprocess = None,
     time_limit: TimeLimit = "10m",
 ) -> None:
-    """Measure a latency table that covers the models' plans."""
-    options = dict(locals())
-    typer.echo(f"Wrote {compressnas.profile(*options.pop('models'), **options, progress=True)}.")
+    """Measure a latency table that covers the models' plans, or common layers."""
+    typer.echo(f"Wrote {_call(compressnas.profile, locals() | {'progress': True})}.")
 
 
 def _print_times(rows: list[dict[str, Any]], as_json: bool, how: str) -> None:
@@ -103,30 +219,31 @@ def _shapes(shapes: dict[str, list[int]]) -> str:
 def predict(
     models: Models,
     table: Annotated[str | None, Option(help="A latency table.  [default: this machine's cached one]")] = None,
+    batch: Batch = None,
     data: Data = None,
     shape: Shape = None,
     preprocess: Preprocess = None,
     as_json: Json = False,
 ) -> None:
     """Predict the models' latency from a table."""
-    _print_times(
-        compressnas.predict(*models, table=table, data=data, shape=shape, preprocess=preprocess), as_json, "predicted"
-    )
+    _print_times(_call(compressnas.predict, locals()), as_json, "predicted")
 
 
 @app.command()
 def measure(
     models: Models,
     target: Target = "local",
+    percentile: Percentile = None,
     threads: Threads = None,
+    batch: Batch = None,
+    ort_library: OrtLibrary = None,
     data: Data = None,
     shape: Shape = None,
     preprocess: Preprocess = None,
     as_json: Json = False,
 ) -> None:
     """Measure the models' latency on the target."""
-    rows = compressnas.measure(*models, target=target, threads=threads, data=data, shape=shape, preprocess=preprocess)
-    _print_times(rows, as_json, "measured")
+    _print_times(_call(compressnas.measure, locals()), as_json, "measured")
 
 
 def _first_of(names: list[str]) -> str:
@@ -138,13 +255,15 @@ def inspect(
     model: Model,
     target: Target = "local",
     threads: Threads = None,
+    batch: Batch = None,
+    ort_library: OrtLibrary = None,
     data: Data = None,
     shape: Shape = None,
     preprocess: Preprocess = None,
     as_json: Json = False,
 ) -> None:
     """Show what can shrink, what cannot, and why."""
-    found = compressnas.inspect(model, target=target, threads=threads, data=data, shape=shape, preprocess=preprocess)
+    found = _call(compressnas.inspect, locals())
     if as_json:
         typer.echo(json.dumps(found, indent=2))
         return
@@ -172,3 +291,6 @@ def main() -> None:
     except CompressnasError as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(error.exit_status)
+    except OSError as error:  # A full disk or a folder that may not be written, wherever it is met.
+        typer.echo(f"Error: {error}; mend that and run again, which resumes.", err=True)
+        sys.exit(InputError.exit_status)

@@ -17,6 +17,10 @@ class TargetError(CompressnasError):
     exit_status = 4
 
 
+class ModelRefused(TargetError):
+    """The target works, but its runtime does not take this model."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -8,25 +7,9 @@ import onnx
 import pytest
 from graphs import PATTERNS
 
-from compressnas import cli
 from compressnas.levers.quantisation import to_int8
 from compressnas.pipeline import goals
 from compressnas.pipeline.subject import load_subject
-
-
-@pytest.fixture
-def command(digits, tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder that has model.onnx and samples.npz. Gives the status, output and errors."""
-    shutil.copytree(digits, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["compressnas", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_compress_ends_with_a_summary_and_its_status(command, tmp_path):

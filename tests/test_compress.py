@@ -10,7 +10,7 @@ import torch
 from graphs import PATTERNS
 
 import compressnas
-from compressnas.devices.local import LocalCpu
+from compressnas.devices.onnx_runtime import OnnxRuntime
 from compressnas.graph.runtime import open_session
 
 QUICK = {"time_limit": "12s"}
@@ -33,10 +33,12 @@ def watched(digits, tmp_path_factory):
     model.doc_string = "Reads digits."
     onnx.save(model, folder / "model.onnx")
     shutil.copy(digits / "samples.npz", folder)
-    timed, ran, time, load = [], [], LocalCpu.time, LocalCpu.load
+    timed, ran, time, load = [], [], OnnxRuntime.time, OnnxRuntime.load
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalCpu, "time", lambda self, jobs, s: timed.extend(m for m, _ in jobs) or time(self, jobs, s))
-        patch.setattr(LocalCpu, "load", lambda self, content: ran.append(content) or load(self, content))
+        patch.setattr(
+            OnnxRuntime, "time", lambda self, jobs, s: timed.extend(m for m, _ in jobs) or time(self, jobs, s)
+        )
+        patch.setattr(OnnxRuntime, "load", lambda self, model, feed: ran.append(model) or load(self, model, feed))
         result = compress(folder, folder / "small", speedup=1.5, levers="width,depth,rank")
     assert (folder / "model.onnx").read_bytes() == model.SerializeToString()
     return result, model, timed, ran
@@ -85,7 +87,7 @@ def test_with_a_table_and_no_device_everything_is_said_to_be_predicted(digits, t
     table = json.loads(path.read_text())
     table["identity"]["device"] = "a colleague's machine"
     path.write_text(json.dumps(table))
-    monkeypatch.delattr(LocalCpu, "time")
+    monkeypatch.delattr(OnnxRuntime, "time")
     result = compress(digits, tmp_path / "out", speedup=1.5, table=path)
     assert (result.status, result.latency_ms) == ("predicted", None)
     assert "predicted" in result.report["message"] and "not measured" in result.report["message"]

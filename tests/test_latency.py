@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 
 from compressnas.devices.base import Identity, Kernel
-from compressnas.devices.local import LocalCpu
+from compressnas.devices.onnx_runtime import OnnxRuntime
+from compressnas.devices.opening import open_device
 from compressnas.latency import profiling, timing
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.table import Signature, Table, TableFile, read_table
+from compressnas.pipeline.bench import Bench
+from compressnas.pipeline.coverage import cover
 from compressnas.pipeline.goals import Goal
-from compressnas.pipeline.job import Bench
 from compressnas.pipeline.plan_latency import PlanLatency, PlanLayers
 from compressnas.pipeline.planner import HIGHEST_LOAD, Planner
 from compressnas.pipeline.plans import Plans, make_levers
-from compressnas.pipeline.profile import cover
 from compressnas.pipeline.subject import load_subject
 
 IDENTITY = Identity(device="test", runtime="none", threads=1)
@@ -73,7 +74,7 @@ class Scripted:
     """A device whose times are a function of the jobs."""
 
     def __init__(self, times):
-        self.times = times
+        self.times, self.identity = times, IDENTITY
 
     def time(self, jobs, seconds):
         return self.times(jobs)
@@ -108,7 +109,7 @@ def test_disturbed_rounds_do_not_move_the_figure(random):
 
 @pytest.fixture(scope="module")
 def latency(digits):
-    subject, bench = load_subject(digits / "model.onnx"), Bench(LocalCpu(1), None, 1.0)
+    subject, bench = load_subject(digits / "model.onnx"), Bench(open_device("local"))
     layers = PlanLayers(Plans(subject, make_levers(subject, ["width", "rank", "depth"], {"convolution": 8}, None)))
     cover(layers, bench.device, bench.file, seconds=60)
     return PlanLatency(layers, Predictor(bench.table)), bench
@@ -116,7 +117,7 @@ def latency(digits):
 
 def test_a_covered_model_is_not_timed_again(latency, monkeypatch):
     function, bench = latency
-    monkeypatch.delattr(LocalCpu, "profile")
+    monkeypatch.delattr(OnnxRuntime, "profile")
     cover(function.layers, bench.device, TableFile(bench.device.identity), seconds=60)
     plans = function.layers.plans
     assert 0 < function.one(plans.everything.last) < function.one(plans.original)

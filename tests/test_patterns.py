@@ -7,7 +7,7 @@ import pytest
 import torch
 from graphs import PATTERNS, Builder
 
-from compressnas.devices.local import LocalCpu
+from compressnas.devices.opening import open_device
 from compressnas.graph.linear import linear
 from compressnas.graph.runtime import open_session
 from compressnas.graph.storage import to_bytes
@@ -153,7 +153,7 @@ def test_rounding_with_feedback_stays_on_the_grid_and_beats_plain_rounding(rando
 def test_the_runtime_keeps_an_excepted_layer_in_float():
     subject, _, _ = prepared("resnet", [])
     job = lowered(subject.model, "int8", set(subject.layers[1].members)), subject.feed
-    operators = [kernel.operator for kernel in LocalCpu(1).profile(job, job)[0]]
+    operators = [kernel.operator for kernel in open_device("local").profile(job, job)[0]]
     assert operators.count("QLinearConv") == 6
     assert operators.count("Conv") + operators.count("FusedConv") == 1
 

@@ -10,8 +10,8 @@ from compressnas.levers.rank import factorise
 from compressnas.levers.selection import greedy_order
 from compressnas.recovery.least_squares import Regression, gram, solve
 from compressnas.recovery.probes import Moments
-from compressnas.search import greedy
-from compressnas.search.space import Region
+from compressnas.strategies import greedy
+from compressnas.strategies.space import Region
 
 
 def covariance(random, size):

@@ -1,25 +1,46 @@
-"""Target descriptions: a name from `targets/`, or a TOML file."""
+"""Target descriptions: a name from `targets/`, a TOML file, or an ssh:// or adb:// address."""
 
 import os
 import tomllib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
-from compressnas.devices.base import Device
-from compressnas.devices.local import LocalCpu
 from compressnas.errors import InputError, first_line
-from compressnas.files import shipped_folder
+from compressnas.files import read_small, shipped_folder
+
+TargetName = str | os.PathLike[str]
+MAX_TARGET_BYTES = 100_000
 
 
 class Target(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     description: str = ""
-    transport: Literal["local"] = "local"
-    runtime: Literal["onnxruntime"] = "onnxruntime"
-    threads: PositiveInt = 1
+    transport: Literal["local", "ssh", "adb"] = "local"
+    host: str = Field("", pattern=r"^([^-\s\x00][^\x00]*)?$")  # With a leading dash, ssh would read an option.
+    port: int | None = Field(None, gt=0, lt=65536)
+    ssh_config: str | None = None
+    serial: str = ""
+
+    runtime: Literal["onnxruntime", "tensorrt"] = "onnxruntime"
+    threads: int = Field(1, gt=0, le=1024)
+    cores: Literal["all", "big", "little"] = "all"
+    precisions: list[Literal["int8", "fp16"]] | None = None
+    provider: str = "CPUExecutionProvider"
+    python: str = "python3"
+    ort_library: str | None = None
+    trtexec: str | None = None
+    workspace_mb: PositiveInt = 1024
+    min_shapes: dict[str, list[PositiveInt]] = {}
+    max_shapes: dict[str, list[PositiveInt]] = {}
+    checked_samples: int = Field(48, ge=2)
+
+    timeout_s: PositiveFloat = Field(120, le=1e6)
+    build_timeout_s: PositiveFloat = Field(3600, le=1e6)
+    cooling_timeout_s: NonNegativeFloat = 300
 
 
 def describe_invalid(error: ValidationError) -> str:
@@ -27,16 +48,48 @@ def describe_invalid(error: ValidationError) -> str:
     return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".lstrip(": ")
 
 
-def open_device(target: str | os.PathLike[str], threads: int | None = None) -> Device:
-    shipped = {path.stem: path for path in shipped_folder("targets").glob("*.toml")}
-    path = shipped.get(str(target), Path(target))
+def shipped_targets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_folder("targets").glob("*.toml"))}
+
+
+def _described(name: str) -> dict[str, Any]:
+    shipped = shipped_targets()
+    path = shipped.get(name, Path(name).expanduser())
     if not path.is_file():
-        raise InputError(f"There is no target '{target}'; give {', '.join(sorted(shipped))} or a .toml file.")
+        raise InputError(
+            f"There is no target '{name}'; give {', '.join(shipped)}, a .toml file, ssh://user@host or adb://SERIAL."
+        )
+    return tomllib.loads(read_small(path, MAX_TARGET_BYTES).decode("utf-8-sig"))
+
+
+def _addressed(address: str) -> dict[str, Any]:
+    """SCHEME://PLACE/NAME?KEY=VALUE: the shipped description NAME, at that place, with some keys changed."""
+    parts = urlsplit(address)
+    fields = _described(name) if (name := parts.path.strip("/")) else {}
+    if parts.scheme == "adb":
+        fields = {"cores": "big"} | fields | {"serial": unquote(parts.netloc)}
+    else:
+        user, at, place = parts.netloc.rpartition("@")
+        host = place.rpartition(":")[0] if parts.port else place
+        fields |= {"host": unquote(user) + at + host.strip("[]"), "port": parts.port}
+    changes: dict[str, Any] = dict(parse_qsl(parts.query, strict_parsing=True))
+    if "precisions" in changes:
+        changes["precisions"] = changes["precisions"].split(",")
+    return fields | changes | {"transport": parts.scheme}
+
+
+def read_target(target: TargetName, threads: int | None = None, ort_library: TargetName | None = None) -> Target:
+    name = os.fspath(target).strip()
     if threads is not None and threads < 1:
         raise InputError(f"--threads is {threads}; give 1 or more.")
+    if name.lower().startswith("ssh://") and ":" in name[6:].partition("/")[0].rpartition("@")[0]:
+        raise InputError("The target's address holds a password; leave it out, and ssh will use a key or ask.")
+    given = {"threads": threads, "ort_library": ort_library and os.fspath(ort_library)}
     try:
-        described = Target(**tomllib.loads(path.read_text("utf-8-sig")))
-    except ValueError as error:
+        fields = _addressed(name) if name.lower().startswith(("ssh://", "adb://")) else _described(name)
+        return Target.model_validate(fields | {key: value for key, value in given.items() if value})
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
         cause = describe_invalid(error) if isinstance(error, ValidationError) else first_line(error)
-        raise InputError(f"{path} is not a target description ({cause}); correct it.") from error
-    return LocalCpu(threads or described.threads)
+        raise InputError(f"{name} is not a target description ({cause}); correct it.") from error

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from compressnas.graph.runtime import Feed
 
 Shapes = Mapping[str, Sequence[int]]
 
+MAX_ELEMENTS = 2**28
 _CARRYING = (*REARRANGING, "Slice", "Split", "Gather", "Concat")
 _AXIS_KEEPING = ("Identity", "Cast", "Slice", "Split", "MatMul", "Add", "Mul", "Relu", "Tanh")
 _STATE_NAME = re.compile(r"state|hidden|cache|memory|^(in_|out_|new_|next_)?[hc][\d_n]*(in|out)?$", re.IGNORECASE)
@@ -41,7 +43,7 @@ class Interface:
         batched = [spec.dims[spec.batch_axis] for spec in self.inputs if spec.batch_axis is not None]
         return next((size for size in batched if size), None) if batched else 1
 
-    def example(self, shapes: Shapes, base: Feed | None = None) -> Feed:
+    def example(self, shapes: Shapes, base: Feed | None = None, batch: int | None = None) -> Feed:
         """A feed to time: `base` with the named shapes, or made-up data where there are no samples."""
         first = self.inputs[0].name
         shapes = {name or first: tuple(shape) for name, shape in shapes.items()}
@@ -50,6 +52,12 @@ class Interface:
         feed = {}
         for spec in self.inputs:
             shape = shapes.get(spec.name) or (base[spec.name].shape if base else _usual_shape(spec))
+            if batch and spec.batch_axis is not None and len(shape) == len(spec.dims):
+                if spec.dims[spec.batch_axis] not in (None, batch):
+                    raise InputError(f"--batch {batch} does not fit the input {spec.describe()}; export it dynamic.")
+                shape = (*shape[: spec.batch_axis], batch, *shape[spec.batch_axis + 1 :])
+            if prod(shape) > MAX_ELEMENTS:
+                raise InputError(f"The input '{spec.name}' of {list(shape)} is over the limit of 2^28 elements.")
             if len(shape) != len(spec.dims) or any(d not in (None, s) for d, s in zip(spec.dims, shape, strict=True)):
                 raise InputError(f"--shape {list(shape)} does not fit the input {spec.describe()}.")
             feed[spec.name] = np.resize(base[spec.name], shape) if base else _filler(spec, shape)

@@ -18,6 +18,7 @@ _EXPORTED = vars(ort.capi.onnxruntime_pybind11_state).values()
 RUNTIME_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     ValueError,
+    MemoryError,
     *(kind for kind in _EXPORTED if isinstance(kind, type) and issubclass(kind, Exception)),
 )
 

@@ -1,6 +1,7 @@
 """A graph as the layers that a runtime times: one costly node, with the cheap ones that follow it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -113,6 +114,16 @@ def layers_of(model: ir.Model, seen: Trace) -> list[Layer]:
         layers[home[node]].members += [*waiting, node.name]
         waiting = []
     return layers
+
+
+def deciding_layers(layers: Sequence[Layer]) -> dict[str, str | None]:
+    """For each layer, the one whose precision it shares: itself if it has weights, or else the one that feeds it."""
+    by_node: dict[str, str | None] = {}
+    for layer in layers:
+        source = layer.node.inputs[0].producer() if layer.node.inputs else None
+        own = layer.node.name if weight(layer.node) is not None else source and by_node.get(source.name)
+        by_node |= dict.fromkeys(layer.members, own or None)
+    return {layer.node.name: by_node[layer.node.name] for layer in layers}
 
 
 def _same_size(node: ir.Node, layer: Layer, seen: Trace) -> bool:

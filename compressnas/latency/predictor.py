@@ -13,7 +13,9 @@ from scipy.optimize import nnls
 from compressnas.graph.nodes import RECURRENT
 from compressnas.latency.table import Signature, Table
 
-TERMS = 6
+TERMS, WRITTEN = 6, 2
+NEIGHBOURS, COST_ENTRIES = 60, 8
+NEAR, MISALIGNED = 1.0, 6.0  # Distances, in squared logarithms of the sizes.
 MAX_EXTRAPOLATION = 12  # In work, beyond the measured range of a kind. Further out, a layer is not covered.
 
 
@@ -31,23 +33,25 @@ def terms(
     ]
 
 
-def family(kind: str) -> str:
-    """Which width step applies."""
-    return "convolution" if kind.startswith("Conv") else "matrix"
-
-
 def is_recurrent(kind: str) -> bool:
     return kind.startswith(RECURRENT)
+
+
+def _parts(kind: str) -> tuple[str, tuple[str, ...]]:
+    """The operation, and the operators fused to it, as in ("Conv 1x1/1x1", ("Mul", "Sigmoid"))."""
+    operation, *fused = kind.split(" +")
+    return operation, tuple(fused)
 
 
 class Predictor:
     def __init__(self, table: Table) -> None:
         self.table = table
         grouped = defaultdict(list)
-        for signature, ms, *_ in table.entries:
-            grouped[signature.kind, signature.precision].append((*signature[2:], ms))
+        for signature, ms, _, count in table.entries:
+            grouped[signature.kind, signature.precision].append((*signature[2:], ms, count))
         self._rows = {key: np.array(rows, float) for key, rows in grouped.items()}
-        self.coefficients = cache(self._fit)
+        self.coefficients = cache(self._coefficients)
+        self._fused_ms = cache(self._fused_cost)
 
     def steps(self, kind: str) -> tuple[int, int]:
         """What a layer's inputs and outputs are rounded up to."""
@@ -61,22 +65,71 @@ class Predictor:
         inputs, outputs = (np.ceil(width / step) * step for width, step in zip(widths, self.steps(kind), strict=True))
         return np.stack(terms(positions_in, positions, inputs, outputs, np.array(is_recurrent(kind))), -1)
 
-    def _fit(self, signature: Signature) -> np.ndarray | None:
-        """The coefficients of `terms` around a signature; None where the table does not cover it."""
-        rows = self._rows.get((signature.kind, signature.precision))
+    def _alignment(self, kind: str, sizes: np.ndarray) -> np.ndarray:
+        """Widths that are off the step can fall to other, far slower kernels."""
+        if not kind.startswith("Conv") or "stem" in kind:
+            return np.zeros(len(sizes))
+        step, (inputs, outputs) = self.steps(kind)[1], sizes[:, 2:].T
+        width = outputs if "depthwise" in kind else inputs
+        return (width % step > 0) * 1.0 + (width % min(step, 4) > 0)
+
+    def _fit(self, signature: Signature) -> tuple[np.ndarray, float] | None:
+        """From the entries of this very kind: the coefficients, and the distance to the nearest entry."""
+        kind, own = signature.kind, np.array([signature[2:]], float)
+        rows = self._rows.get((kind, signature.precision))
         if rows is None:
             return None
-        sizes, ms, own = rows[:, :4], rows[:, 4], np.array(signature[2:], float)
-        work, own_work = sizes[:, 1:].prod(axis=1), own[1:].prod()
+        work, own_work = rows[:, 1:4].prod(axis=1), own[0, 1:].prod()
         if not work.min() / MAX_EXTRAPOLATION <= own_work <= work.max() * MAX_EXTRAPOLATION:
             return None
-        distance = np.square(np.log(sizes[:, 1:] / own[1:])) @ [4.0, 1.0, 1.0]
-        weights = 1 / (0.3 + distance - distance.min()) / (ms + 0.1 * np.median(ms) + 1e-3)
-        design = self._terms(signature.kind, sizes) * weights[:, None]
+        distance = np.square(np.log(rows[:, 1:4] / own[:, 1:])) @ [4.0, 1.0, 1.0]
+        distance += MISALIGNED * np.abs(self._alignment(kind, rows[:, :4]) - self._alignment(kind, own))
+        nearest = np.argsort(distance, kind="stable")[:NEIGHBOURS]
+        sizes, ms, distance = rows[nearest, :4], rows[nearest, 4], distance[nearest]
+        weights = (
+            np.minimum(rows[nearest, 5], 4) ** 0.25 / (0.3 + distance - distance[0]) / (ms + 0.1 * np.median(ms) + 1e-3)
+        )
+        design = self._terms(kind, sizes) * weights[:, None]
         scale = np.linalg.norm(design, axis=0) + 1e-30
         # Where the entries cannot tell the terms apart, the time is taken to follow the work.
         doubt = np.diag([0.02, 0.0, 0.01, 0.01, 0.02, 0.0])
-        return nnls(np.vstack([design / scale, doubt]), np.append(ms * weights, np.zeros(TERMS)))[0] / scale
+        fitted = nnls(np.vstack([design / scale, doubt]), np.append(ms * weights, np.zeros(TERMS)))[0] / scale
+        return fitted, float(distance[0])
+
+    def _fused_cost(self, fused: tuple[str, ...], precision: str) -> float | None:
+        """What these operators add for each element, from the layers that were measured with and without them."""
+        costs = []
+        for (kind, own), rows in self._rows.items():
+            operation, theirs = _parts(kind)
+            if (theirs, own) != (fused, precision):
+                continue
+            written = self._terms(kind, rows[:, :4])[:, WRITTEN]
+            for index in np.argsort(rows[:, 4] / written)[:COST_ENTRIES]:  # Where they are the largest share.
+                bare = self._fit(Signature(operation, precision, *rows[index, :4].astype(int).tolist()))
+                if bare and bare[1] < NEAR:
+                    bare_ms = self._terms(kind, rows[index, None, :4])[0] @ bare[0]
+                    costs.append((rows[index, 4] / written[index], (rows[index, 4] - bare_ms) / written[index]))
+        if costs:
+            return max(float(np.median([cost for _, cost in sorted(costs)[: 2 * COST_ENTRIES]])), 0)
+        for index in range(len(fused) * (len(fused) > 1)):
+            parts = [
+                self._fused_ms(own, precision) for own in (fused[index : index + 1], fused[:index] + fused[index + 1 :])
+            ]
+            if None not in parts:
+                return sum(filter(None, parts))
+        name, _, count = fused[0].partition("*")
+        single = self._fused_ms((name,), precision) if count and len(fused) == 1 else None
+        return None if single is None else single * int(count)
+
+    def _coefficients(self, signature: Signature) -> np.ndarray | None:
+        """The coefficients of `terms` around a signature; None where the table does not cover it."""
+        found, (operation, fused) = self._fit(signature), _parts(signature.kind)
+        if fused and (found is None or found[1] > NEAR):
+            bare = self._fit(signature._replace(kind=operation))
+            cost = self._fused_ms(fused, signature.precision) if bare and (not found or bare[1] < found[1]) else None
+            if bare and cost is not None:
+                return bare[0] + cost * np.eye(TERMS)[WRITTEN]
+        return None if found is None else found[0]
 
     def layer_ms(self, signature: Signature) -> float | None:
         coefficients = self.coefficients(signature)

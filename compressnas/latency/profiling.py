@@ -3,15 +3,18 @@
 import re
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from compressnas.devices.base import Device, Kernel
+from compressnas.devices.base import Device, Job, Kernel
+from compressnas.graph import nodes
+from compressnas.graph.builder import Builder, filler
 from compressnas.graph.runtime import Feed
-from compressnas.latency.table import Signature, Table
+from compressnas.graph.storage import to_bytes
+from compressnas.latency.layers import Layer
+from compressnas.latency.table import Signature, Table, TableFile
 from compressnas.latency.timing import quiet_rounds
 
 CANDIDATE_STEPS = (1, 2, 4, 8, 16, 32)
@@ -53,13 +56,22 @@ def layer_times(kernels: Sequence[Kernel], converted: Sequence[bool]) -> np.ndar
 
 
 def profile_variant(
-    device: Device, job: tuple[bytes, Feed], signatures: Sequence[Signature], converted: Sequence[bool]
+    device: Device, job: Job, signatures: Sequence[Signature], converted: Sequence[bool]
 ) -> tuple[list[tuple[Signature, float]], float]:
     """The layers' times, which sum to the end-to-end time, and the reference's time beside them."""
-    kernels, rounds = device.profile(job, _stack("convolution", 32))
-    total, reference = np.median(quiet_rounds(rounds), axis=0)
+    kernels, rounds = device.profile(job, reference())
+    total, reference_ms = np.median(quiet_rounds(rounds), axis=0)
     times = layer_times(kernels, converted)
-    return list(zip(signatures, (times * total / max(times.sum(), 1e-9)).tolist(), strict=True)), float(reference)
+    return list(zip(signatures, (times * total / max(times.sum(), 1e-9)).tolist(), strict=True)), float(reference_ms)
+
+
+def profile_model(
+    device: Device, model: ir.Model, layers: Sequence[Layer], feed: Feed
+) -> tuple[list[tuple[Signature, float]], float]:
+    """`profile_variant` for a canonical model as it is."""
+    model = nodes.copy(model)
+    tag_layers(model, {name: index for index, layer in enumerate(layers) for name in layer.members})
+    return profile_variant(device, (to_bytes(model), feed), [own.signature() for own in layers], [False] * len(layers))
 
 
 def record(table: Table, measured: Sequence[tuple[Signature, float]], reference_ms: float) -> None:
@@ -67,31 +79,48 @@ def record(table: Table, measured: Sequence[tuple[Signature, float]], reference_
     table.add((signature, ms * table.reference_ms / reference_ms) for signature, ms in measured)
 
 
-@cache
-def _stack(family: str, width: int) -> tuple[bytes, Feed]:
+def _add_stack(add: Builder, family: str, width: int) -> str:
     """A few layers of one width; for convolutions, with a depthwise one, which is the fussiest about widths."""
-    helper, random = onnx.helper, np.random.default_rng(0)
-    layers: list[tuple[str, tuple[int, ...], dict[str, Any]]]
-    if family == "convolution":
-        shape = [1, width, 20, 20]
-        layers = [("Conv", (width, width, 3, 3), {"pads": [1] * 4}), ("Conv", (width, width, 1, 1), {})]
-        layers.insert(1, ("Conv", (width, 1, 3, 3), {"pads": [1] * 4, "group": width}))
-    else:
-        shape, layers = [64, width], [("MatMul", (width, width), {})] * 6
-    nodes, weights = [], []
-    for index, (op_type, dims, attributes) in enumerate(layers * 2):
-        array = random.normal(size=dims) / np.sqrt(np.prod(dims[1:]))
-        weights.append(onnx.numpy_helper.from_array(array.astype(np.float32), f"w{index}"))
-        nodes.append(helper.make_node(op_type, [f"x{index}", f"w{index}"], [f"x{index + 1}"], **attributes))
-    ends = [helper.make_tensor_value_info(f"x{index}", onnx.TensorProto.FLOAT, shape) for index in (0, len(nodes))]
-    graph = helper.make_graph(nodes, "stack", ends[:1], ends[1:], weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
-    return model.SerializeToString(), {"x0": random.normal(size=shape).astype(np.float32)}
+    x = add.input(filler(*((1, width, 20, 20) if family == "convolution" else (64, width)), fan=1))
+    for _ in range(2 if family == "convolution" else 12):
+        if family == "convolution":
+            x = add("Conv", x, filler(width, width, 3, 3), pads=[1] * 4)
+            x = add("Conv", x, filler(width, 1, 3, 3), pads=[1] * 4, group=width)
+            x = add("Conv", x, filler(width, width, 1, 1))
+        else:
+            x = add("MatMul", x, np.eye(width, dtype=np.float32) + filler(width, width) / 4)
+    return x
+
+
+@cache
+def stacks(family: str, *widths: int) -> Job:
+    add, outputs = Builder(), []
+    for index, width in enumerate(widths):
+        add.prefix = tag("", index)
+        outputs.append(_add_stack(add, family, width))
+    return onnx.shape_inference.infer_shapes(add.model(*outputs)).SerializeToString(), add.feed
+
+
+def reference() -> Job:
+    return stacks("convolution", 32)
+
+
+def time_widths(device: Device, family: str, widths: Sequence[int]) -> np.ndarray:
+    if device.identity.builds_engines:  # Side by side in one model, for the sake of one build.
+        return layer_times(device.profile(stacks(family, *widths), reference())[0], [False] * len(widths))
+    return np.median(quiet_rounds(device.time([stacks(family, own) for own in widths], 0.04 * len(widths))), axis=0)
 
 
 def measure_width_step(device: Device, family: str) -> int:
     """The smallest step whose odd multiples cost about as little for their work as any width does."""
     widths = [64 + step for step in CANDIDATE_STEPS]
-    rounds = quiet_rounds(device.time([_stack(family, width) for width in widths], 0.25))
-    cost = np.median(rounds, axis=0) / np.square(widths)
+    cost = time_widths(device, family, widths) / np.square(widths)
     return CANDIDATE_STEPS[int(np.argmax(cost <= STEP_TOLERANCE * cost.min()))]
+
+
+def measure_steps(device: Device, file: TableFile) -> None:
+    for family in ("convolution", "matrix"):
+        if family not in file.table.width_steps:
+            step = measure_width_step(device, family)
+            with file as table:
+                table.width_steps.setdefault(family, step)

@@ -3,15 +3,18 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from filelock import FileLock
-from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, ValidationError
 
 from compressnas.devices.base import Identity
 from compressnas.devices.targets import describe_invalid
 from compressnas.errors import InputError
-from compressnas.files import cache_folder, content_key, shipped_folder, write_whole
+from compressnas.files import cache_folder, content_key, read_small, shipped_folder, write_whole
+
+MAX_TABLE_BYTES = 100_000_000
+PositiveInt = Annotated[int, Field(gt=0, lt=2**40)]
 
 
 class Signature(NamedTuple):
@@ -31,20 +34,40 @@ class Entry(NamedTuple):
 
 
 class Table(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
     format: Literal[1] = 1
     identity: Identity
     reference_ms: PositiveFloat | None = None  # A fixed small network's time; entries are scaled to it against drift.
     width_steps: dict[str, PositiveInt] = {}
-    variants: dict[str, int] = {}  # How many variants of each model were timed, by a key of its layers.
+    staircase: dict[PositiveInt, PositiveFloat] = {}  # The time of a few convolutions, at each width.
+    state: dict[str, Any] = {}  # The device's clocks and temperatures at the last measurement.
+    variants: dict[str, NonNegativeInt] = {}  # How many variants of each model were timed, by a key of its layers.
     entries: list[Entry] = []
 
     def add(self, measured: Iterable[tuple[Signature, float]]) -> None:
+        self._pool(Entry(signature, ms, 0.0, 1) for signature, ms in measured)
+
+    def merge(self, other: "Table") -> None:
+        self.reference_ms = self.reference_ms or other.reference_ms
+        scale = self.reference_ms / other.reference_ms if self.reference_ms and other.reference_ms else 1
+        known = set(self.entries)  # Merging a table twice must not count its measurements twice.
+        scaled = (
+            own._replace(ms=round(own.ms * scale, 6), spread_ms=round(own.spread_ms * scale, 6))
+            for own in other.entries
+        )
+        self._pool(entry for entry in scaled if entry not in known)
+        self.width_steps, self.staircase = other.width_steps | self.width_steps, self.staircase or other.staircase
+        self.variants |= {key: max(count, self.variants.get(key, 0)) for key, count in other.variants.items()}
+
+    def _pool(self, entries: Iterable[Entry]) -> None:
         known = {entry.signature: entry for entry in self.entries}
-        for signature, ms in measured:
+        for signature, ms, own_spread, added in entries:
             _, mean, spread, count = known.get(signature, (signature, ms, 0.0, 0))
-            updated = mean + (ms - mean) / (count + 1)
-            variance = (count * spread**2 + (ms - mean) * (ms - updated)) / (count + 1)
-            known[signature] = Entry(signature, round(updated, 6), round(abs(variance) ** 0.5, 6), count + 1)
+            total = count + added
+            pooled = mean + (ms - mean) * added / total
+            variance = (count * spread**2 + added * (own_spread**2 + (ms - mean) * (ms - pooled))) / total
+            known[signature] = Entry(signature, round(pooled, 6), round(abs(variance) ** 0.5, 6), total)
         self.entries = list(known.values())
 
 
@@ -54,14 +77,14 @@ def read_table(path: Path) -> Table:
     if not path.is_file():
         raise InputError(f"There is no latency table at {path}; make one with `compressnas profile MODEL --out`.")
     try:
-        return Table.model_validate_json(path.read_text("utf-8-sig", errors="replace"))
+        return Table.model_validate_json(read_small(path, MAX_TABLE_BYTES).decode("utf-8-sig", "replace"))
     except ValidationError as error:
         raise InputError(f"{path} is not a latency table ({describe_invalid(error)}); profile again.") from error
 
 
 def write_table(table: Table, path: Path) -> None:
-    header = json.dumps(table.model_dump(exclude={"entries"}), indent=1).removesuffix("\n}")
-    rows = ",\n".join(f"  {json.dumps(entry)}" for entry in table.entries)
+    header = json.dumps(table.model_dump(exclude={"entries"}, exclude_none=True), indent=1).removesuffix("\n}")
+    rows = "  " + json.dumps(table.entries)[1:-1].replace("], [[", "],\n  [[")
     write_whole(path, f'{header},\n "entries": [\n{rows}\n ]\n}}\n'.encode())
 
 
@@ -69,10 +92,13 @@ class TableFile:
     """A table that several runs may extend at once. Every change is on disk before the next measurement."""
 
     def __init__(self, identity: Identity, path: Path | None = None) -> None:
-        self.path = path or cache_folder("tables") / f"{content_key(identity.model_dump())}.json"
+        self.path = path or cache_folder("tables") / f"{content_key(identity.model_dump(exclude_defaults=True))}.json"
         self._identity = identity
         self._lock = FileLock(cache_folder("locks") / content_key(self.path.resolve()))
-        self.table = self._read()
+        self._seen, self.table = self._stamp(), self._read()
+
+    def _stamp(self) -> tuple[int, int] | None:
+        return (self.path.stat().st_ino, self.path.stat().st_mtime_ns) if self.path.exists() else None
 
     def _read(self) -> Table:
         table = read_table(self.path) if self.path.exists() else Table(identity=self._identity)
@@ -85,12 +111,14 @@ class TableFile:
 
     def __enter__(self) -> Table:
         self._lock.acquire()
-        self.table = self._read()
+        if self._seen != self._stamp():
+            self.table = self._read()
         return self.table
 
     def __exit__(self, failure: object, *_: object) -> None:
         try:
             if failure is None:
                 write_table(self.table, self.path)
+                self._seen = self._stamp()
         finally:
             self._lock.release()

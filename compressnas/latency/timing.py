@@ -8,11 +8,12 @@ from compressnas.devices.base import Device
 from compressnas.graph.runtime import Feed
 
 DISTURBED = 1.5  # A round this much slower than the quick ones shared the processor with something.
+TAIL_RUNS = 5
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A median with its 95% interval."""
+    """A median, or another percentile, with its 95% interval."""
 
     value: float
     low: float
@@ -54,6 +55,21 @@ def _loads(device: Device, models: list[bytes], feed: Feed, seconds: float, coun
 
 def measure(device: Device, model: bytes, feed: Feed, seconds: float = 1.5) -> Estimate:
     return _median([load[:, 0] for load in _loads(device, [model], feed, seconds, 3)])
+
+
+def tail(device: Device, model: bytes, feed: Feed, percentile: float) -> Estimate:
+    """No run is dropped here, and there are enough of them for several to lie beyond the percentile."""
+    share, times = percentile / 100, device.time([(model, feed)], 0.5)[:, 0]
+    while (lacking := TAIL_RUNS / (1 - share) - len(times)) > 0:
+        seconds = float(np.clip(lacking * times.mean() / 1000, 0.2, 10))
+        times = np.append(times, device.time([(model, feed)], seconds)[:, 0])
+    reach = 1.96 * np.sqrt(share * (1 - share) / len(times))
+    return Estimate(*np.quantile(times, np.clip([share, share - reach, share + reach], 0, 1)).tolist())
+
+
+def compare_tails(original: Estimate, candidate: Estimate) -> Comparison:
+    ratio = Estimate(original.value / candidate.value, original.low / candidate.high, original.high / candidate.low)
+    return Comparison(original, candidate, ratio)
 
 
 def compare(device: Device, original: bytes, candidate: bytes, feed: Feed, seconds: float, loads: int) -> Comparison:

@@ -21,8 +21,8 @@ class Precision(Lever):
 
     name = "precision"
 
-    def __init__(self, model: ir.Model, mode: str) -> None:
-        self.mode = mode
+    def __init__(self, model: ir.Model, mode: str, symmetric: bool) -> None:
+        self.mode, self.symmetric = mode, symmetric
         self.layers = [node for node in model.graph if weight(node) is not None]
         self.choices = [Choice(mode, (0, 1)), *(Choice(n.name, (0, 1), frozenset([n.name])) for n in self.layers)]
 

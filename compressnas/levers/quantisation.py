@@ -24,6 +24,7 @@ from compressnas.levers.rounding import round_weights
 from compressnas.recovery.patches import as_rows
 from compressnas.recovery.probes import Moments, thin
 
+CALIBRATION_SAMPLES = 48
 MAX_ROUNDED_INPUTS = 4096
 DRAWS = 30_000
 PER_CHANNEL_OPSET = 13
@@ -71,12 +72,13 @@ def _activations(chosen: Iterable[ir.Node]) -> list[str]:
 def calibrate(network: Network, feeds: Iterable[Feed]) -> Calibration:
     names = set(_activations(static_nodes(network.model, ())))
     layers = [layer for layer in map(linear, network.model.graph) if layer and layer.node.op_type != "ConvTranspose"]
+    names |= {layer.node.inputs[0].name for layer in layers}
     moments = {layer.node.name: Moments() for layer in layers if layer.kernel.shape[1] <= MAX_ROUNDED_INPUTS}
     random = torch.Generator().manual_seed(0)
     bounds: dict[str, list[torch.Tensor]] = defaultdict(list)
     draws: dict[str, list[torch.Tensor]] = defaultdict(list)
     for feed in feeds:
-        values = network.run(feed, keep=names | {layer.node.inputs[0].name for layer in layers})
+        values = network.run(feed, keep=names)
         for name, x in values.items():
             if name in names and isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel():
                 flat = (x.movedim(1, -1) if x.ndim == 4 else x).flatten()
@@ -159,7 +161,11 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
 
 
 def _static(
-    proto: onnx.ModelProto, chosen: list[ir.Node], ranges: dict[str, tuple[float, float]] | None, narrow: list[Linear]
+    proto: onnx.ModelProto,
+    chosen: list[ir.Node],
+    ranges: dict[str, tuple[float, float]] | None,
+    narrow: list[Linear],
+    symmetric: bool = False,
 ) -> onnx.ModelProto:
     if nodes.opset(chosen[0].graph) < PER_CHANNEL_OPSET:
         proto = onnx.version_converter.convert_version(proto, PER_CHANNEL_OPSET)
@@ -181,14 +187,36 @@ def _static(
         per_channel=True,
         reduce_range=False,
         weight_qType=quantization.QuantType.QInt8,
-        activation_qType=quantization.QuantType.QUInt8,
+        activation_qType=quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
         tensors_range=TensorsData(quantization.CalibrationMethod.MinMax, known),
         nodes_to_quantize=[node.name for node in chosen],
         nodes_to_exclude=[],
         op_types_to_quantize=sorted({node.op_type for node in chosen}),
-        extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm"], "TensorQuantOverrides": overrides},
+        extra_options={
+            "OpTypesToExcludeOutputQuantization": ["Gemm", *["Conv", "MatMul"] * symmetric],
+            "TensorQuantOverrides": overrides,
+            "ActivationSymmetric": symmetric,
+            "QuantizeBias": not symmetric,
+        },
     )
     return quantizer.quantize_model()
+
+
+def to_symmetric_int8(model: ir.Model, floats: Collection[str], calibration: Calibration | None) -> bytes:
+    """The form that TensorRT takes: no zero points, float biases, and only the layers' inputs rounded."""
+    model = nodes.copy(model)
+    layers = [own for own in map(linear, model.graph) if own and own.node.op_type != "ConvTranspose"]
+    layers = [own for own in layers if own.node.name not in floats]
+    ranges = calibration.ranges if calibration else None
+    layers = [own for own in layers if ranges is None or own.node.inputs[0].name in ranges]
+    for layer in layers:
+        if calibration and layer.node.name in calibration.moments:
+            round_weights(layer, *calibration.moments[layer.node.name], levels=127)
+    proto = ir.to_proto(model)
+    if layers:
+        with _quiet():
+            proto = _static(proto, [layer.node for layer in layers], ranges, [], symmetric=True)
+    return _with_interface_of(model, proto)
 
 
 def to_fp16(model: ir.Model, floats: Collection[str]) -> bytes:

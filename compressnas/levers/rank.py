@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from compressnas.execution.spatial import conv
 from compressnas.graph import nodes
+from compressnas.graph.builder import filler
 from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import attribute
 from compressnas.graph.runtime import Trace
@@ -161,7 +162,7 @@ class Rank(Lever):
             name, shape = original.node.name, original.kernel.shape
             if findings is None:
                 rows, columns = shape[1] * prod(shape[2:3]), shape[0] * prod(shape[3:])
-                left, right = (_filler(*size) for size in ((rows, rank), (rank, columns)))
+                left, right = (filler(*size, fan=size[0]) for size in ((rows, rank), (rank, columns)))
             else:
                 left, right = findings[f"rank/{index}/left"][:, :rank], findings[f"rank/{index}/right"][:rank]
             first, second = _kernels(left, right, shape)
@@ -196,10 +197,6 @@ def factorise(matrix: Tensor, covariance: Tensor, metric: Tensor, rank: int) -> 
     spread = (spread + 1e-3 * spread.max() + 1e-20) / covariance.diagonal().mean().sqrt()
     balance = (spread / right.norm(dim=1).clamp(min=1e-20)).sqrt()
     return left / balance, right * balance[:, None], energies.flip(0).clamp(min=0).cpu().numpy()
-
-
-def _filler(rows: int, columns: int) -> np.ndarray:
-    return np.resize(np.random.default_rng(0).normal(0, rows**-0.5, 4099).astype(np.float32), (rows, columns))
 
 
 def _insert_first(node: ir.Node, kernel: np.ndarray) -> ir.Value:

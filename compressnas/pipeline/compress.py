@@ -1,49 +1,63 @@
 """The main job: the most accurate model that can be found under a latency goal."""
 
-import os
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from compressnas.devices.local import LocalCpu
-from compressnas.devices.targets import open_device
+from compressnas.devices.targets import TargetName
 from compressnas.errors import InputError
-from compressnas.graph.runtime import open_session
 from compressnas.latency import timing
-from compressnas.latency.table import read_table
+from compressnas.latency.predictor import Predictor
 from compressnas.latency.timing import Comparison, Estimate
 from compressnas.pipeline import goals
+from compressnas.pipeline.bench import Bench, open_bench, run_here
+from compressnas.pipeline.changes import details_of
 from compressnas.pipeline.goals import Floor, Goal
-from compressnas.pipeline.job import Bench, Job, passes
+from compressnas.pipeline.job import Job
+from compressnas.pipeline.prediction import predicted_ms
 from compressnas.pipeline.progress import Clock
-from compressnas.pipeline.report import Verdict, curve_of, result_of
-from compressnas.pipeline.result import check_folder, publish
+from compressnas.pipeline.pursuit import Pursuit, fastest
+from compressnas.pipeline.report import Verdict, command_line, curve_of, judged, result_of
+from compressnas.pipeline.result import checked_folder, publish
 from compressnas.pipeline.subject import Subject, load_subject
-from compressnas.pipeline.times import predicted_ms
 from compressnas.pipeline.workshop import Candidate, Workshop
 from compressnas.recovery.compute import compute_device, reuse_freed_memory
 from compressnas.recovery.fidelity import Judge, Metric
 from compressnas.recovery.teacher import Teacher
+from compressnas.strategies.catalogue import check_strategy
 
 # Gains flatten once the samples have been through the model about this often, whatever the time limit.
 USEFUL_PASSES, LEAST_USEFUL_SECONDS = 200, 12
 MOST_VERIFICATION_SECONDS = 3.0
 
 
+@dataclass(frozen=True)
+class _Settings:
+    levers: Sequence[str]
+    strategy: str
+    floor: Floor
+    metric: Metric | None
+    compute: torch.device
+    seed: int
+
+
 def compress(
     model: Any,
     data: Any,
-    out: str | os.PathLike[str] | None = None,
+    out: TargetName | None = None,
     *,
     budget: str | Sequence[str] | None = None,
     speedup: float | str | Sequence[float] | None = None,
     max_drop: float | None = None,
-    target: str | os.PathLike[str] | None = None,
-    table: str | os.PathLike[str] | None = None,
+    target: TargetName | None = None,
+    table: TargetName | None = None,
     threads: int | None = None,
+    batch: int | None = None,
+    percentile: float | str | None = None,
+    ort_library: TargetName | None = None,
     levers: str | Sequence[str] | None = None,
     strategy: str = "greedy",
     time_limit: str | float = "10m",
@@ -61,112 +75,107 @@ def compress(
     The options are the command's. `metric(outputs, labels)` gives the task's own score in points, higher being better;
     `started` is the `time.monotonic()` from which the time limit counts.
     """
+    command = command_line(compress, locals())
     clock = Clock(goals.parse_seconds(time_limit), progress, started)
     wanted, floor = goals.parse_goals(budget, speedup, max_drop), goals.parse_floor(min_fidelity, max_drop)
-    names, compute = goals.parse_levers(levers), compute_device(device)
-    if strategy != "greedy":
-        raise InputError(f"There is no strategy '{strategy}'; use greedy.")
-    if seed < 0:
-        raise InputError(f"--seed is {seed}; give 0 or more.")
+    named = check_strategy(strategy, also="greedy")
+    settings = _Settings(
+        goals.parse_levers(levers), named, floor, metric, compute_device(device), goals.check_seed(seed)
+    )
+    if named != "greedy" and not wanted[0].limits_latency:
+        raise InputError(f"--strategy {named} needs a latency goal; give --budget or --speedup.")
     if data is None:
         raise InputError("There are no samples; give some with --data.")
-    folder = None if out is None else Path(out).expanduser()
-    if folder is not None:
-        check_folder(folder, [model, data, table])
-    given = None if table is None else read_table(Path(table))
-    timer = open_device(target or "local", threads or (given.identity.threads if given and not target else threads))
-    with clock.stage("Loading", announce=False):
-        subject = load_subject(model, data, goals.parse_shapes(shape), preprocess, seed)
-        if subject.quantised:
-            raise InputError(
-                f"{subject.name} is already quantised; pass the float model, and int8 will be chosen where it gains."
-            )
-        if other := subject.weight_types - {"FLOAT", "FLOAT16"}:
-            raise InputError(f"{subject.name} has {other.pop().lower()} weights; export it in float32 or float16.")
-        by_table = predicted_ms(subject, given) if given else 0.0
-        # A table from elsewhere, with no target named, stands in for a device that is not here.
-        absent = given is not None and target is None and given.identity != timer.identity
-        original_ms = by_table if absent else timing.measure(timer, subject.content, subject.feed, 0.5).value
-        run = _Run(
-            subject, names, Bench(None if absent else timer, given, original_ms), floor, metric, compute, clock, seed
-        )
-    verdicts = [run.pursue(goal, len(wanted) - position) for position, goal in enumerate(wanted)]
-    assert subject.samples is not None
-    facts = {
-        "samples": {split: len(getattr(subject.samples, split)) for split in ("fit", "choose", "verify")},
-        "seed": seed,
-        "seconds": {"total": round(clock.elapsed, 2), **clock.stages},
-    }
-    identity = given.identity if given and absent else timer.identity
-    results = [result_of(verdict, subject, identity, run.judge.metric_name, facts) for verdict in verdicts]
+    folder = checked_folder(out, [model, data, table])
+    with open_bench(target, table, threads, batch, goals.parse_percentile(percentile), ort_library) as bench:
+        with clock.stage("Loading", announce=False):
+            sized = batch or bench.identity.stated_batch
+            subject = load_subject(model, data, goals.parse_shapes(shape), preprocess, seed, sized)
+            run = _Run(subject, bench, settings, clock)
+        verdicts: list[Verdict] = []
+        while len(verdicts) < len(wanted) and not run.interrupted:
+            verdicts.append(run.pursue(wanted[len(verdicts)], len(wanted) - len(verdicts)))
+        facts = {"interrupted": run.interrupted, "seed": seed, "command": command, "seconds": clock.summary()}
+        results = [result_of(verdict, subject, bench, facts) for verdict in verdicts]
     for result, verdict in zip(results, verdicts, strict=True):
-        result.baked_batch = run.teacher.relaxed_batch if verdict.candidate else None
+        result.baked_batch = run.teacher.relaxed_batch if verdict.changed else None
     if folder is not None:
-        publish(results, folder, curve_of(results))
-    return results if len(results) > 1 else results[0]
+        publish(results, folder, curve_of(results, command) if len(wanted) > 1 else None)
+    return results if len(wanted) > 1 else results[0]
 
 
 class _Run:
     """Takes each goal to a verdict: the job proposes, and only the checks here decide."""
 
-    def __init__(
-        self,
-        subject: Subject,
-        levers: Sequence[str],
-        bench: Bench,
-        floor: Floor,
-        metric: Metric | None,
-        compute: torch.device,
-        clock: Clock,
-        seed: int,
-    ) -> None:
+    def __init__(self, subject: Subject, bench: Bench, settings: _Settings, clock: Clock) -> None:
         assert subject.samples is not None
-        self._subject, self._samples, self._levers, self._bench = subject, subject.samples, levers, bench
-        self._floor, self._compute, self._clock, self._seed = floor, compute, clock, seed
+        subject.check_shrinkable()
+        self._subject, self._samples, self._bench = subject, subject.samples, bench
+        self._settings, self._clock = settings, clock
         self._goals = 1  # Still to pursue.
-        self._runs_on = bench.device or LocalCpu(1)
-        session = open_session(subject.content)
-        self.judge = Judge(subject.original, lambda feed: session.run(None, feed), self._samples, metric)
+        self.interrupted = False
+        self.judge = Judge(subject.original, run_here(subject.content), self._samples, settings.metric)
         self.judge.check_labels()
+        by_table = predicted_ms(subject, Predictor(bench.given)) if bench.given else 0.0
+        self._original_ms, self._tail_ratio = by_table, 1.0
+        if (device := bench.device) is not None:
+            device.shape_ranges, clock.uncounted = subject.shape_ranges, lambda: device.build_seconds
+            self._original_ms = timing.measure(device, subject.content, subject.feed, 0.5).value
+        if bench.percentile:
+            self._tail_ratio = max(bench.measure(subject.content, subject.feed).value / self._original_ms, 1)
 
     @cached_property
     def teacher(self) -> Teacher:
         reuse_freed_memory()
         if self._samples.lacks_states:
             self.judge.supply_states()
-        return Teacher(self._subject.model, self._subject.seen, self._samples, self._compute)
+        return Teacher(self._subject.model, self._subject.seen, self._samples, self._settings.compute)
 
     @cached_property
     def _job(self) -> Job:
-        clock = self._clock
+        clock, settings = self._clock, self._settings
         useful = LEAST_USEFUL_SECONDS + USEFUL_PASSES * len(self._samples.fit) * self.teacher.seconds_per_sample
         clock.limit = min(clock.limit, clock.elapsed + useful * self._goals)
-        workshop = Workshop(self.teacher, self.judge, self._runs_on, clock, self._seed)
-        return Job(self._subject, self._levers, self._bench, workshop, clock, self._seed)
+        workshop = Workshop(self.teacher, self.judge, self._bench, clock, settings.seed)
+        return Job(self._subject, settings.levers, self._bench, self._original_ms, workshop, clock)
 
     def pursue(self, goal: Goal, goals_left: int) -> Verdict:
         self._goals = goals_left
-        if goal.limits_latency and goal.share(self._bench.original_ms) >= 1:
+        # Plans are timed by their medians, which must leave room for a tail like the original's.
+        aim = replace(goal, budget_ms=goal.budget_ms / self._tail_ratio) if goal.budget_ms else goal
+        if goal.limits_latency and aim.share(self._original_ms) >= 1:
             verdict = self._verify(goal, None)
             if verdict.in_time:
                 return verdict
         job, clock = self._job, self._clock
-        job.prepare(goal)
+        job.prepare(aim)
         checking = 1.5 * self._verification_seconds + 3 * len(self._samples.verify) * self.teacher.seconds_per_sample
-        checking += 3.5 + 0.03 * clock.limit / goals_left  # For a second look at the time, and to write and exit.
+        checking += 4 + 0.03 * clock.limit / goals_left  # For a second look at the time, and to write and exit.
         deadline = clock.elapsed + clock.left / goals_left - checking
-        if not goal.limits_latency:
-            verdicts = (self._verify(goal, candidate) for candidate in [*job.fastest(self._floor, deadline), None])
-            return next(
-                v for v in verdicts if v.candidate is None or (passes(v.floor, v.quality) and v.timing.speedup.low > 1)
-            )
-        candidate = job.under(goal, self._floor, deadline)
+        try:
+            return self._under(goal, aim, deadline) if goal.limits_latency else self._fastest(goal, deadline)
+        except KeyboardInterrupt:
+            best = job.best_so_far(aim, self._settings.floor)
+            if best is None:
+                raise
+            self.interrupted = True
+            clock.say("Interrupted: verifying the best model so far. Ctrl-C again drops it.")
+            return self._verify(goal, best)
+
+    def _fastest(self, goal: Goal, deadline: float) -> Verdict:
+        candidates = [*fastest(self._job, self._settings.floor, deadline), None]
+        verdicts = (self._verify(goal, candidate) for candidate in candidates)
+        return next(v for v in verdicts if not v.changed or (v.floor.passes(v.quality) and v.timing.speedup.low > 1))
+
+    def _under(self, goal: Goal, aim: Goal, deadline: float) -> Verdict:
+        pursuit = Pursuit(self._job, aim, self._settings.floor, self._settings.strategy)
+        candidate = pursuit.best(deadline)
         verdict = self._verify(goal, candidate)
         planned = candidate.proposal.timing
-        if not verdict.in_time and planned is not None and goal.load(planned) <= 1:
+        if not verdict.in_time and planned is not None and aim.load(planned) <= 1:
             # The plan fitted when it was timed, and the file does not: select again by the file's own time.
-            margin = goal.load(verdict.timing) / goal.load(planned) * 1.01
-            verdict = self._verify(goal, job.under(goal, self._floor, clock.elapsed + 0.08 * clock.limit, margin))
+            margin = goal.load(verdict.timing) / aim.load(planned) * 1.01
+            verdict = self._verify(goal, pursuit.best(self._clock.elapsed + 0.08 * self._clock.limit, margin))
         return verdict
 
     @property
@@ -175,17 +184,19 @@ class _Run:
 
     def _verify(self, goal: Goal, candidate: Candidate | None) -> Verdict:
         """Time this very file on the target, and judge the outputs that it gives there."""
-        subject, device = self._subject, self._bench.device
+        subject, bench, ms = self._subject, self._bench, self._original_ms
+        details: dict[str, Any]
         with self._clock.stage("Verifying"):
             if candidate is None:
-                ms = self._bench.original_ms
-                own = timing.measure(device, subject.content, subject.feed) if device else Estimate(ms, ms, ms)
-                times = Comparison(own, own, Estimate(1, 1, 1))
+                own = bench.measure(subject.content, subject.feed) if bench.device else Estimate(ms, ms, ms)
+                times, details = Comparison(own, own, Estimate(1, 1, 1)), {"predicted_ms": own.value}
             else:
-                plan, seconds = candidate.proposal.plan, self._verification_seconds
-                times = candidate.planner.time(plan, candidate.content, seconds, loads=3)
-                if 1 < goal.load(times) < 1.05:  # Too close to call: a longer look decides.
-                    times = candidate.planner.time(plan, candidate.content, 2 * seconds, loads=5)
-            runner = self._runs_on.load(candidate.content if candidate else subject.content)
-            quality = self.judge.assess(runner, self._samples.verify)
-        return Verdict(goal, self._floor, candidate, times, quality, measured=device is not None)
+                times = (
+                    bench.compare(subject.content, candidate.content, subject.feed, goal, self._verification_seconds)
+                    if bench.device
+                    else candidate.planner.time(candidate.proposal.plan)
+                )
+                details = details_of(subject, candidate) | {"candidates": self._job.tried}
+            shipped = (candidate.content, candidate.float_model) if candidate else (subject.content, subject.model)
+            verdict = judged(goal, self._settings.floor, *shipped, times, subject, bench, self.judge)
+        return replace(verdict, changed=candidate is not None, details=details)

@@ -4,10 +4,14 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from compressnas.errors import InputError
 from compressnas.graph.interface import Shapes
 from compressnas.latency.timing import Comparison
+
+if TYPE_CHECKING:
+    from compressnas.recovery.fidelity import Quality
 
 LEVERS = ("width", "rank", "depth", "resolution", "precision")  # In the order that they are applied.
 DEFAULT_MIN_FIDELITY = 0.9
@@ -46,6 +50,9 @@ class Goal:
 class Floor:
     min_fidelity: float
     max_drop: float | None
+
+    def passes(self, quality: "Quality") -> bool:
+        return quality.fidelity >= self.min_fidelity and (self.max_drop is None or quality.drop <= self.max_drop + 1e-9)
 
 
 def _quantity(text: object, option: str, example: str) -> tuple[float, str]:
@@ -105,6 +112,22 @@ def parse_floor(min_fidelity: float | None, max_drop: float | None) -> Floor:
         raise InputError(f"--max-drop is {max_drop}; give the points that may be lost, as in 1.")
     default = DEFAULT_MIN_FIDELITY if max_drop is None else 0.0
     return Floor(default if min_fidelity is None else min_fidelity, max_drop)
+
+
+def parse_percentile(percentile: object) -> float | None:
+    """None for the median."""
+    if percentile is None:
+        return None
+    number, unit = _quantity(str(percentile).strip().lstrip("pP"), "--percentile", "99")
+    if unit not in ("", "%", "th") or not 50 <= number <= 99.9:
+        raise InputError(f"--percentile is {percentile}; give 50 to 99.9, as in 99.")
+    return None if number == 50 else number
+
+
+def check_seed(seed: int) -> int:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"--seed is {seed}; give 0 or more, below 2^32.")
+    return seed
 
 
 def parse_levers(levers: str | Sequence[str] | None) -> tuple[str, ...]:

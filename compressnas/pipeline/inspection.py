@@ -4,27 +4,13 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from compressnas.channels.rules import RULES
-from compressnas.devices.base import Device
-from compressnas.devices.targets import open_device
+from compressnas.devices.opening import open_device
 from compressnas.graph import nodes
-from compressnas.graph.storage import to_bytes
 from compressnas.graph.structure import post_processing, residual_branches
 from compressnas.latency import profiling
 from compressnas.pipeline.goals import parse_shapes
 from compressnas.pipeline.subject import Subject, load_subject
-
-
-def _shares(subject: Subject, device: Device) -> tuple[np.ndarray, float]:
-    """Each layer's share of the latency, and the latency."""
-    model, layers = nodes.copy(subject.model), subject.layers
-    profiling.tag_layers(model, {name: index for index, layer in enumerate(layers) for name in layer.members})
-    signatures = [layer.signature() for layer in layers]
-    measured, _ = profiling.profile_variant(device, (to_bytes(model), subject.feed), signatures, [False] * len(layers))
-    times = np.array([ms for _, ms in measured])
-    return times / times.sum(), float(times.sum())
 
 
 def frozen_parts(subject: Subject, shares: Iterable[float]) -> list[dict[str, Any]]:
@@ -50,14 +36,18 @@ def inspect(
     *,
     target: str | os.PathLike[str] = "local",
     threads: int | None = None,
+    batch: int | None = None,
+    ort_library: str | os.PathLike[str] | None = None,
     data: Any = None,
     shape: Any = None,
     preprocess: str | None = None,
 ) -> dict[str, Any]:
     """The model's width groups, residual branches and frozen parts, each with its share of the latency."""
-    device = open_device(target, threads)
-    subject = load_subject(model, data, parse_shapes(shape), preprocess)
-    shares, latency_ms = _shares(subject, device)
+    with open_device(target, threads, batch, ort_library) as device:
+        subject = load_subject(model, data, parse_shapes(shape), preprocess, batch=batch)
+        measured, _ = profiling.profile_model(device, subject.model, subject.layers, subject.feed)
+    latency_ms = sum(ms for _, ms in measured)
+    shares = [ms / latency_ms for _, ms in measured]
     share_of = {layer.node.name: float(share) for layer, share in zip(subject.layers, shares, strict=True)}
     return {
         "model": subject.name,

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from compressnas.graph.runtime import trace
-from compressnas.latency.layers import FLOAT, Extent, Layer, layers_of
+from compressnas.latency.layers import FLOAT, Extent, Layer, deciding_layers, layers_of
 from compressnas.latency.predictor import TERMS, Predictor, is_recurrent, terms
 from compressnas.latency.table import Signature
 from compressnas.levers.precision import Precision
@@ -14,7 +14,7 @@ from compressnas.levers.rank import Rank, middle_name
 from compressnas.levers.resolution import Resolution
 from compressnas.levers.width import Width
 from compressnas.pipeline.plans import Plans
-from compressnas.search.space import Plan
+from compressnas.strategies.space import Plan
 
 UNCOVERED_MS = 1e6  # Keeps a search away from the layers that the table says nothing about.
 PLANS_AT_ONCE = 256
@@ -62,15 +62,11 @@ def _slots(plans: Plans) -> list[Slot]:
 
 
 def _precision_choices(plans: Plans, slots: list[Slot]) -> np.ndarray:
-    """The choice that sets each slot's precision. A layer without weights goes with the one that feeds it."""
+    """The choice that sets each slot's precision."""
     switch, *others = plans.span("precision") or [0]
-    own = {plans.choices[index].name: index for index in others}
-    by_node: dict[str, int] = {}
-    for layer in plans.subject.layers:
-        source = layer.node.inputs[0].producer() if layer.node.inputs else None
-        fed = switch if source is None else by_node.get(source.name, switch)
-        by_node |= dict.fromkeys(layer.members, own.get(layer.node.name, fed))
-    return np.array([by_node.get(slot.owner, switch) for slot in slots])
+    own: dict[str | None, int] = {plans.choices[index].name: index for index in others}
+    deciding = deciding_layers(plans.subject.layers)
+    return np.array([own.get(deciding.get(slot.owner), switch) for slot in slots])
 
 
 class PlanLayers:

@@ -10,8 +10,8 @@ from compressnas.devices.base import Device
 from compressnas.latency.timing import Comparison, Estimate, compare
 from compressnas.pipeline.goals import Goal
 from compressnas.pipeline.plan_latency import PlanLatency
-from compressnas.search import greedy
-from compressnas.search.space import Measure, Plan, Region
+from compressnas.strategies import greedy
+from compressnas.strategies.space import Measure, Plan, Region
 
 # The load to aim at: close to the budget, with room for the noise of the final measurement.
 LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.95, 0.97, 0.988
@@ -28,6 +28,10 @@ class Proposal:
     region: Region
     tilt: Mapping[str, float] = field(default_factory=dict)  # Factors on some levers' damage.
     timing: Comparison | None = None
+    settled: bool = False  # Another strategy chose it, so it is only trimmed, and only if it misses.
+
+    def fits(self, goal: Goal) -> bool:
+        return self.timing is not None and goal.load(self.timing) <= 1
 
 
 class Planner:
@@ -49,16 +53,16 @@ class Planner:
     def predicted_ms(self, plan: Plan) -> float:
         return self.latency.one(plan) / self._unit * self._original_ms
 
-    def time(self, plan: Plan, content: bytes | None = None, seconds: float = 0.8, loads: int = 2) -> Comparison:
+    def time(self, plan: Plan) -> Comparison:
         """The plan's time beside the original's: measured, or by the table alone where there is no device."""
         if self._device is None:
             ms = self.predicted_ms(plan)
             return Comparison(*(Estimate(x, x, x) for x in (self._original_ms, ms, self._original_ms / ms)))
         subject = self.plans.subject
-        if content is not None:
-            return compare(self._device, subject.content, content, subject.feed, seconds, loads)
         if plan.tobytes() not in self._timed:
-            self._timed[plan.tobytes()] = self.time(plan, self.plans.skeleton(plan), seconds, loads)
+            self._timed[plan.tobytes()] = compare(
+                self._device, subject.content, self.plans.skeleton(plan), subject.feed, 0.8, loads=2
+            )
         return self._timed[plan.tobytes()]
 
     def _regions(self) -> list[Region]:
@@ -120,6 +124,8 @@ class Planner:
         missing: list[tuple[float, Proposal]] = []
         budget, timed = self.latency.one(proposal.plan), len(self._timed)
         under, over = 0.0, np.inf  # Budgets for T that gave a plan which fitted, and one which missed.
+        if proposal.settled or (self._device and self._device.identity.builds_engines):
+            attempts = min(attempts, 0 if proposal.settled else 2)
         for _ in range(MAX_CORRECTIONS):
             timing = self.time(proposal.plan)
             load = goal.load(timing) * margin
@@ -134,7 +140,11 @@ class Planner:
                 budget = over * AIM / load
             if 0 < under < over < np.inf:
                 budget = float(np.clip(budget, under + (over - under) / 4, over - (over - under) / 4))
-            proposal = (self._propose(proposal.region, proposal.tilt, budget, proposal.plan) or [self.cheapest])[0]
+            if proposal.settled:
+                trimmed = greedy.shrink(proposal.plan, proposal.region, self.damage({}), self.latency, budget)
+                proposal = replace(proposal, plan=trimmed)
+            else:
+                proposal = (self._propose(proposal.region, proposal.tilt, budget, proposal.plan) or [self.cheapest])[0]
         if not fitting:
             return min(missing, key=lambda item: item[0])[1]
         # Within the budget the least damage wins, but a plan that is far faster than asked was selected by a wrong T.

@@ -13,25 +13,27 @@ from compressnas.graph.storage import to_bytes
 from compressnas.levers.base import Findings, Lever
 from compressnas.levers.depth import Depth
 from compressnas.levers.precision import Precision
-from compressnas.levers.quantisation import Calibration, to_fp16, to_int8
+from compressnas.levers.quantisation import Calibration, to_fp16, to_int8, to_symmetric_int8
 from compressnas.levers.rank import Rank, middle_name
 from compressnas.levers.resolution import Resolution
 from compressnas.levers.width import Width
 from compressnas.pipeline.subject import Subject
 from compressnas.recovery.student import Student
-from compressnas.search.space import Plan, Region
+from compressnas.strategies.space import Plan, Region
 
 Kind = TypeVar("Kind", bound=Lever)
 
 
-def make_levers(subject: Subject, names: Sequence[str], steps: dict[str, int], precision: str | None) -> list[Lever]:
+def make_levers(
+    subject: Subject, names: Sequence[str], steps: dict[str, int], precision: str | None, symmetric: bool = False
+) -> list[Lever]:
     model, seen = subject.model, subject.seen
     makers = {
         "width": lambda: Width(model, subject.coupling, steps),
         "rank": lambda: Rank(model, seen, steps),
         "depth": lambda: Depth(model, seen),
         "resolution": lambda: Resolution(model, seen, subject.interface, subject.feed),
-        "precision": lambda: Precision(model, precision) if precision else None,
+        "precision": lambda: Precision(model, precision, symmetric) if precision else None,
     }
     return [lever for name in names if (lever := makers[name]()) and lever.choices]
 
@@ -106,6 +108,11 @@ class Plans:
         lever = self.lever(Precision)
         return lever.mode if lever and plan[self.span("precision")[0]] else None
 
+    @property
+    def symmetric(self) -> bool:
+        lever = self.lever(Precision)
+        return lever is not None and lever.symmetric
+
     def float_nodes(self, plan: Plan) -> set[str]:
         """The nodes of the layers that are excepted from a low precision."""
         lever = self.lever(Precision)
@@ -120,7 +127,8 @@ class Plans:
 
     def skeleton(self, plan: Plan) -> bytes:
         """A model as fast as the plan's, whose weights mean nothing."""
-        return lowered(self.finished(self.student(plan, None)), self.precision(plan), self.float_nodes(plan))
+        model = self.finished(self.student(plan, None))
+        return lowered(model, self.precision(plan), self.float_nodes(plan), symmetric=self.symmetric)
 
 
 def lowered(
@@ -129,7 +137,10 @@ def lowered(
     floats: set[str],
     calibration: Calibration | None = None,
     saturating: bool = False,
+    symmetric: bool = False,
 ) -> bytes:
+    if precision == "int8" and symmetric:
+        return to_symmetric_int8(model, floats, calibration)
     if precision == "int8":
         return to_int8(model, floats, calibration, saturating)
     return to_fp16(model, floats) if precision == "fp16" else to_bytes(model)

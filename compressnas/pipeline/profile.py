@@ -1,139 +1,106 @@
-"""Measure a latency table that covers a model's plans."""
+"""Measure, extend, merge and plot latency tables."""
 
-import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from compressnas.devices.base import Device
-from compressnas.devices.targets import open_device
+from compressnas.devices.opening import open_device
+from compressnas.devices.targets import TargetName
 from compressnas.errors import InputError
-from compressnas.files import content_key
+from compressnas.files import write_whole
 from compressnas.latency import profiling
-from compressnas.latency.layers import FLOAT
-from compressnas.latency.table import TableFile
-from compressnas.levers.precision import Precision
+from compressnas.latency.table import TableFile, read_table
+from compressnas.pipeline.coverage import cover, low_precisions, plan_layers, sweep
 from compressnas.pipeline.goals import parse_levers, parse_seconds, parse_shapes
-from compressnas.pipeline.plan_latency import PlanLayers
-from compressnas.pipeline.plans import Plans, lowered, make_levers
 from compressnas.pipeline.progress import Clock
 from compressnas.pipeline.subject import Subject, load_subject
-from compressnas.search.space import Plan
+from compressnas.reporting import plots
 
-VARIANTS_PER_LEVER = {"width": 10, "rank": 8, "resolution": 4}
-EXCEPTION_SHARE = 0.25
-
-
-def measure_steps(device: Device, file: TableFile) -> None:
-    for family in ("convolution", "matrix"):
-        if family not in file.table.width_steps:
-            step = profiling.measure_width_step(device, family)
-            with file as table:
-                table.width_steps.setdefault(family, step)
+STAIRCASE = range(32, 81)
 
 
-def low_precisions(subject: Subject, offered: Sequence[str], levers: Sequence[str]) -> Sequence[str]:
-    return offered if "precision" in levers and subject.weight_types == {"FLOAT"} else ()
+def _writable(path: TargetName | None) -> Path | None:
+    place = None if path is None else Path(path).expanduser()
+    if place is not None and (place.is_dir() or not place.parent.is_dir()):
+        raise InputError(f"Cannot write to {path}; name a file in a folder that exists.")
+    return place
 
 
-def _variant(plans: Plans, number: int) -> Plan:
-    """The original first. Then sizes spread evenly from large to small, in float and in the low precision by turns."""
-    random, plan, last = np.random.default_rng(number), plans.original.copy(), plans.everything.last
-    if precision := plans.span("precision"):
-        number, low = divmod(number, 2)
-        excepting = number % 2 == 1 or len(plans.levers) == 1 and number > 0
-        # The exceptions take turns, so that a few variants show every layer in float.
-        turn = (np.arange(len(precision)) + (number if len(plans.levers) == 1 else number // 2)) % round(
-            1 / EXCEPTION_SHARE
-        )
-        plan[precision] = low * ((turn > 0) | (not excepting))
-        plan[precision[0]] = low
-    if number == 0:
-        return plan
-    size = (0.2 + number * 0.618) % 1
-    levels = np.rint(np.clip(size + random.uniform(-0.3, 0.3, len(plan)), 0, 1) * last).astype(int)
-    plan[plans.span("width")] = levels[plans.span("width")]
-    if number % 3:
-        rank = plans.span("rank")
-        plan[rank] = np.maximum(random.integers(0, last[rank] + 1), 1)
-    resolution = plans.span("resolution")
-    plan[resolution] = number * 3 % (last[resolution] + 1)
-    return plan
+def _merged(paths: Sequence[TargetName], out: Path | None) -> TableFile:
+    tables = [read_table(Path(path)) for path in paths]
+    for path, other in zip(paths, tables, strict=True):
+        if other.identity != tables[0].identity:
+            raise InputError(
+                f"{path} was measured on {other.identity.describe()}, not on {tables[0].identity.describe()}; "
+                "merge only tables of one target."
+            )
+    file = TableFile(tables[0].identity, out)
+    with file as table:
+        for other in tables:
+            table.merge(other)
+    return file
 
 
-def _profile(layers: PlanLayers, plan: Plan, device: Device) -> tuple[Any, float]:
-    plans, listing = layers.plans, layers.listing(plan)
-    model = plans.finished(plans.student(plan, None))
-    layer_of = {name: index for index, (slot, _) in enumerate(listing) for name in slot.layer.members}
-    floats = {profiling.tag(name, layer_of[name]) for name in plans.float_nodes(plan) if name in layer_of}
-    profiling.tag_layers(model, layer_of)
-    signatures = [signature for _, signature in listing]
-    converted = [signature.precision.startswith(f"{FLOAT} in") for signature in signatures]
-    job = lowered(model, plans.precision(plan), floats), plans.subject.feed
-    return profiling.profile_variant(device, job, signatures, converted)
-
-
-def cover(
-    layers: PlanLayers,
-    device: Device,
-    file: TableFile,
-    seconds: float,
-    advance: Callable[[float], None] = lambda share: None,
-    most: int | None = None,
+def _cover_all(
+    subjects: Sequence[Subject], levers: Sequence[str], device: Device, file: TableFile, clock: Clock
 ) -> None:
-    """Time variants until the table has enough of this model, or time is up and it has the fewest that will do."""
-    plans = layers.plans
-    key = content_key(
-        [(slot.layer.kind, slot.sizes.tolist()) for slot in layers.slots],
-        layers.precisions,
-        [lever.name for lever in plans.levers],
-    )
-    each = 2 if plans.lever(Precision) else 1
-    wanted = most or each * (3 + each + sum(VARIANTS_PER_LEVER.get(lever.name, 0) for lever in plans.levers))
-    start = time.monotonic()
-    while (done := file.table.variants.get(key, 0)) < wanted:
-        if done >= 4 * each and time.monotonic() - start > seconds:
-            break
-        measured, reference_ms = _profile(layers, _variant(plans, done), device)
-        with file as table:
-            profiling.record(table, measured, reference_ms)
-            table.variants[key] = max(table.variants.get(key, 0), done + 1)
-        advance(max(done / wanted, (time.monotonic() - start) / max(seconds, 1e-3)))
+    for position, subject in enumerate(subjects):
+        usable = () if subject.quantised else levers
+        precisions: Sequence[str | None] = low_precisions(subject, device.precisions, usable) or [None]
+        for index, precision in enumerate(precisions):
+            seconds = 0.9 * clock.left / (len(subjects) - position) / (len(precisions) - index)
+            with clock.stage(f"Timing variants of {subject.name}") as advance:
+                cover(
+                    plan_layers(subject, usable, file.table, precision), device, file, seconds, advance, thorough=True
+                )
 
 
 def profile(
     *models: Any,
-    target: str | os.PathLike[str] = "local",
-    out: str | os.PathLike[str] | None = None,
+    target: TargetName = "local",
+    out: TargetName | None = None,
     threads: int | None = None,
+    batch: int | None = None,
+    ort_library: TargetName | None = None,
     levers: str | Sequence[str] | None = None,
+    merge: Sequence[TargetName] | None = None,
+    plot: TargetName | None = None,
     data: Any = None,
     shape: Any = None,
     preprocess: str | None = None,
     time_limit: str | float = "10m",
     progress: bool = False,
 ) -> Path:
-    """Measure the layers of the models' plans into a table, by default the target's cached one. Returns its path."""
-    if not models:
-        raise InputError("There is no model to profile; name one or more.")
-    clock, names, device = (
-        Clock(parse_seconds(time_limit), progress),
-        parse_levers(levers),
-        open_device(target, threads),
-    )
-    if out is not None and (Path(out).is_dir() or not Path(out).parent.is_dir()):
-        raise InputError(f"Cannot write the table to {out}; name a file in a folder that exists.")
-    file = TableFile(device.identity, None if out is None else Path(out))
-    subjects = [load_subject(model, data, parse_shapes(shape), preprocess) for model in models]
-    measure_steps(device, file)
-    for position, subject in enumerate(subjects):
-        usable = () if subject.quantised else names
-        precisions: Sequence[str | None] = low_precisions(subject, device.precisions, usable) or [None]
-        for precision in precisions:
-            layers = PlanLayers(Plans(subject, make_levers(subject, usable, file.table.width_steps, precision)))
-            with clock.stage(f"Timing variants of {subject.name}") as advance:
-                cover(layers, device, file, 0.9 * clock.left / (len(subjects) - position) / len(precisions), advance)
+    """Measure the layers of the models' plans, or with no model common layers, into a table. Returns its path.
+
+    The table is by default the target's cached one. `merge` adds other tables to it, and nothing is measured.
+    """
+    clock, names = Clock(parse_seconds(time_limit), progress), parse_levers(levers)
+    path, picture = _writable(out), _writable(plot)
+    if picture and picture.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise InputError(f"--plot is {plot}; name an .svg, .png or .pdf file.")
+    if merge and models:
+        raise InputError("--merge measures nothing, so it takes no model; run the two apart.")
+    if merge:
+        file = _merged(merge, path)
+    else:
+        with open_device(target, threads, batch, ort_library) as device:
+            file = TableFile(device.identity, path)
+            subjects = [load_subject(model, data, parse_shapes(shape), preprocess, batch=batch) for model in models]
+            profiling.measure_steps(device, file)
+            if (picture or not models) and not file.table.staircase:
+                times = profiling.time_widths(device, "convolution", STAIRCASE).round(6).clip(1e-6).tolist()
+                with file as table:
+                    table.staircase = dict(zip(STAIRCASE, times, strict=True))
+            if models:
+                _cover_all(subjects, names, device, file, clock)
+            else:
+                with clock.stage("Timing common layers") as advance:
+                    sweep(device, file, names, clock.left - 2, advance)
+    if picture:
+        if not file.table.staircase:
+            raise InputError(f"{file.path} has no staircase to plot; profile with --plot on the target.")
+        drawn = plots.staircase(file.table.staircase, file.table.identity.describe(), picture.suffix[1:].lower())
+        write_whole(picture, drawn)
     return file.path

@@ -12,16 +12,24 @@ class Clock:
     def __init__(self, limit: float, show: bool, started: float | None = None) -> None:
         self.limit = limit
         self.stages: dict[str, float] = {}
+        self.uncounted: Callable[[], float] = lambda: 0.0  # Engine builds, which would leave no time for recovery.
         self._started = started or time.monotonic()
         self._console = Console(stderr=True, quiet=not show, markup=False, highlight=False)
 
     @property
     def elapsed(self) -> float:
+        return self.total - self.uncounted()
+
+    @property
+    def total(self) -> float:
         return time.monotonic() - self._started
 
     @property
     def left(self) -> float:
         return self.limit - self.elapsed
+
+    def summary(self) -> dict[str, float]:
+        return {"total": round(self.total, 2), **self.stages}
 
     def say(self, message: str) -> None:
         self._console.print(f"[{self.elapsed:5.0f} s] {message}", soft_wrap=True)

@@ -3,13 +3,10 @@
 import io
 import json
 import logging
-import os
-import sys
 import warnings
 import zipfile
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from importlib import import_module
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -20,6 +17,7 @@ import torch
 from torch import nn
 
 from compressnas.errors import InputError, first_line
+from compressnas.files import imported
 from compressnas.graph.interface import Shapes
 from compressnas.samples.images import Preprocess
 from compressnas.samples.sources import LABELS, Sample
@@ -67,12 +65,8 @@ def _torchvision(name: str) -> TorchModel:
 
 
 def _factory(package: str, name: str) -> TorchModel:
-    sys.path.append(os.fspath(Path.cwd()))  # As `python -m` would find it.
-    try:
-        made = getattr(import_module(package), name)
-        made = made if isinstance(made, nn.Module) else made()
-    finally:
-        sys.path.pop()
+    made = imported(f"{package}:{name}")
+    made = made if isinstance(made, nn.Module) else made()
     if not isinstance(made, nn.Module):
         raise InputError(f"{package}:{name} gave a {type(made).__name__}; it must return an nn.Module.")
     return open_torch(made)
@@ -148,8 +142,10 @@ def _example(model: TorchModel, sample: Sample | None, shapes: Shapes, preproces
     return {"#0": np.zeros((3, *filter(None, preprocess.size)), np.float32)}
 
 
-def export(model: TorchModel, samples: list[Sample], shapes: Shapes, preprocess: Preprocess | None) -> bytes:
-    """The batch axis is dynamic, and so is any axis on which the samples differ."""
+def export(
+    model: TorchModel, samples: list[Sample], shapes: Shapes, preprocess: Preprocess | None, quick: bool = False
+) -> bytes:
+    """The batch axis is dynamic, and so is any axis on which the samples differ. Tracing is the `quick` way."""
     module = model.module
     if not isinstance(module, nn.Module):
         return _exported(lambda: torch.onnx.export(module, opset_version=OPSET, verbose=False))
@@ -181,7 +177,9 @@ def export(model: TorchModel, samples: list[Sample], shapes: Shapes, preprocess:
     try:
         module.eval()
         # The default exporter unrolls recurrent layers or fixes their length.
-        return _exported(traced) if any(isinstance(part, nn.RNNBase) for part in modes) else _exported(modern, traced)
+        if any(isinstance(part, nn.RNNBase) for part in modes):
+            return _exported(traced)
+        return _exported(traced, modern) if quick else _exported(modern, traced)
     finally:
         for part, training in modes.items():
             part.training = training

@@ -1,32 +1,43 @@
 """`report.json`, and the verdict in words."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
-from typing import Any
+from inspect import signature
+from typing import TYPE_CHECKING, Any
 
-from compressnas.devices.base import Identity
-from compressnas.graph.storage import from_bytes
+import onnx_ir as ir
+
+from compressnas.devices.base import Engine
 from compressnas.latency.timing import Comparison
+from compressnas.pipeline.bench import Bench
 from compressnas.pipeline.goals import Floor, Goal
-from compressnas.pipeline.inspection import frozen_parts
-from compressnas.pipeline.job import passes
 from compressnas.pipeline.result import TOOL, Result
 from compressnas.pipeline.subject import Subject
-from compressnas.pipeline.workshop import Candidate
-from compressnas.recovery.fidelity import Quality
+
+if TYPE_CHECKING:
+    from compressnas.recovery.fidelity import Judge, Quality
+
+_UNKNOWN = ("original_ms", "latency_ms", "predicted_ms", "speedup", "fidelity", "metric")
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the final checks found. Without a candidate, the original is the result."""
+    """What the final checks found."""
 
     goal: Goal
     floor: Floor
-    candidate: Candidate | None
+    content: bytes
+    float_model: ir.Model
     timing: Comparison
-    quality: Quality
+    quality: "Quality"
+    metric: str | None
     measured: bool
+    engine: Engine | None = None
+    changed: bool = True
+    details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def in_time(self) -> bool:
@@ -34,64 +45,46 @@ class Verdict:
 
     @property
     def status(self) -> str:
-        return (
-            "missed"
-            if not (self.in_time and passes(self.floor, self.quality))
-            else "met"
-            if self.measured
-            else "predicted"
-        )
+        if not (self.in_time and self.floor.passes(self.quality)):
+            return "missed"
+        return "met" if self.measured else "predicted"
 
 
-def _changes(candidate: Candidate) -> list[dict[str, Any]]:
-    plans, plan = candidate.planner.plans, candidate.proposal.plan
-    live = plans.matters(plan[None])[0]
-    changes = [
-        {"lever": lever.name, "at": choice.name, "from": choice.levels[0] or None, "to": choice.levels[plan[index]]}
-        for lever in plans.levers
-        if lever.name != "precision"
-        for index, choice in zip(plans.span(lever.name), lever.choices, strict=True)
-        if plan[index] and live[index]
-    ]
-    if precision := plans.precision(plan):
-        floats = [plans.choices[index].name for index in plans.span("precision")[1:] if live[index] and not plan[index]]
-        changes.append({"lever": "precision", "to": precision, "except": floats})
-    return changes
+def judged(
+    goal: Goal,
+    floor: Floor,
+    content: bytes,
+    float_model: ir.Model,
+    timing: Comparison,
+    subject: Subject,
+    bench: Bench,
+    judge: "Judge",
+) -> Verdict:
+    """Judge the outputs that a timed file gives on the target. If it passes, fetch its engine."""
+    assert subject.samples is not None
+    device = bench.device
+    held_out = subject.samples.verify[: device and device.most_checked]
+    quality = judge.assess(bench.runner(content, subject.feed, final=True), held_out)
+    verdict = Verdict(goal, floor, content, float_model, timing, quality, judge.metric_name, device is not None)
+    return (
+        replace(verdict, engine=device.engine(content, subject.feed)) if device and verdict.status == "met" else verdict
+    )
 
 
-def _interface_notes(subject: Subject, candidate: Candidate) -> list[str]:
-    before, after = subject.original, from_bytes(candidate.content)
-    notes = [f"IR version {before.ir_version} became {after.ir_version}."] * (before.ir_version != after.ir_version)
-    for domain, number in after.opset_imports.items():
-        if before.opset_imports.get(domain) != number:
-            own = sorted({node.op_type for node in after.graph if node.domain == domain})
-            notes.append(
-                f"Uses {domain}'s {', '.join(own)}." if domain else f"Opset {before.opset_imports['']} became {number}."
-            )
-    narrowed = [name for name in subject.interface.states if any(n.name == f"{name}.live" for n in after.graph)]
-    return notes + [f"The state '{name}' keeps its shape; its removed units come back as zeros." for name in narrowed]
-
-
-def _frozen(subject: Subject, candidate: Candidate) -> list[dict[str, Any]]:
-    latency = candidate.planner.latency
-    times = latency.by_slot(candidate.planner.plans.original[None])[0]
-    ms = {slot.owner: own for slot, own in zip(latency.layers.slots, times, strict=True) if slot.half is None}
-    return frozen_parts(subject, [ms[layer.node.name] / times.sum() for layer in subject.layers])
-
-
-def _message(verdict: Verdict, metric: str | None, frozen: Sequence[dict[str, Any]]) -> str:
+def _message(verdict: Verdict, percentile: float | None) -> str:
     timing, quality, floor = verdict.timing, verdict.quality, verdict.floor
     how = "measured" if verdict.measured else "predicted by the table, not measured"
+    how += f" at the {percentile:g}th percentile" if percentile else ""
     before, after = timing.original_ms.value, timing.latency_ms.value
     speed = f"{after:.3g} ms against {before:.3g} ms, {timing.speedup.value:.2f}x ({how})"
     low, high = quality.interval
     kept = f"fidelity {quality.fidelity:.3f} ({low:.3f} to {high:.3f}, {quality.samples} held-out samples)"
     if quality.score is not None:
-        kept += f", {metric} {quality.original_score:.4g} before and {quality.score:.4g} after"
+        kept += f", {verdict.metric} {quality.original_score:.4g} before and {quality.score:.4g} after"
     if not verdict.in_time:
         parts = [
             f"{part['reason']} ({part['fixed_share']:.0%} of the time)"
-            for part in frozen
+            for part in verdict.details.get("frozen", ())
             if part["fixed_share"] >= 0.03
         ]
         named = f" Frozen: {'; '.join(parts[:3])}." if parts else ""
@@ -107,7 +100,7 @@ def _message(verdict: Verdict, metric: str | None, frozen: Sequence[dict[str, An
             f"The quality is below {limit}: what is reachable at {speed} is {kept}. "
             "Ask for less speed, give more samples or time, or lower the floor."
         )
-    if verdict.candidate is None:
+    if not verdict.changed:
         cause = (
             "already meets the goal" if verdict.goal.limits_latency else "is the fastest found within the quality floor"
         )
@@ -115,52 +108,72 @@ def _message(verdict: Verdict, metric: str | None, frozen: Sequence[dict[str, An
     return f"The goal is {'met' if verdict.measured else 'predicted to be met'}: {speed}, {kept}."
 
 
-def result_of(
-    verdict: Verdict, subject: Subject, identity: Identity, metric: str | None, facts: dict[str, Any]
-) -> Result:
-    timing, quality, candidate = verdict.timing, verdict.quality, verdict.candidate
-    frozen = _frozen(subject, candidate) if candidate else []
-    latency = timing.latency_ms
-    report = {
-        "tool": TOOL,
-        "version": version(TOOL),
-        "status": verdict.status,
-        "message": _message(verdict, metric, frozen),
-        "goal": {"label": verdict.goal.label, **asdict(verdict.goal), **asdict(verdict.floor)},
-        "original_ms": timing.original_ms.value,
-        "latency_ms": latency.value if verdict.measured else None,
-        "latency_interval_ms": [latency.low, latency.high] if verdict.measured else None,
-        "predicted_ms": candidate.planner.predicted_ms(candidate.proposal.plan) if candidate else latency.value,
-        "speedup": timing.speedup.value,
-        "speedup_interval": [timing.speedup.low, timing.speedup.high] if verdict.measured else None,
-        "fidelity": quality.fidelity,
-        "fidelity_interval": list(quality.interval),
-        "metric": metric and {"name": metric, "original": quality.original_score, "result": quality.score},
-        "model": subject.name,
-        "shapes": subject.shapes,
-        "target": identity.model_dump(),
-        "changes": _changes(candidate) if candidate else [],
-        "interface_changes": _interface_notes(subject, candidate) if candidate else [],
-        "frozen": frozen,
-        **facts,
-    }
-    return Result(
-        report,
-        candidate.content if candidate else subject.content,
-        candidate.float_model if candidate else subject.model,
-    )
+def command_line(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
+    """The command that repeats a call; None if it had Python objects that no command can name."""
+    words = [TOOL, function.__name__]
+    for name, parameter in signature(function).parameters.items():
+        value = arguments[name]
+        if name in ("progress", "started") or value is parameter.default:
+            continue
+        parts = list(value) if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(part, str | int | float | os.PathLike) for part in parts):
+            return None
+        texts = (
+            [*map(str, parts)]
+            if name == "shape" and all(isinstance(p, str) for p in parts)
+            else [",".join(map(str, parts))]
+        )
+        flag = f"--{name.replace('_', '-')}"
+        for text in texts if value != parameter.default else ():
+            words += [text] if name == "model" else [flag] if value is True else [flag, text]
+    return shlex.join(words)
 
 
-def curve_of(results: Sequence[Result]) -> dict[str, Any]:
-    """The trade-off across several goals."""
-    keys = ("status", "original_ms", "latency_ms", "predicted_ms", "speedup", "fidelity", "metric")
-    points = [
-        {"folder": result.report["goal"]["label"], **{key: result.report[key] for key in keys}} for result in results
-    ]
-    statuses = {result.status for result in results}
+def new_report(status: str, message: str, **facts: Any) -> dict[str, Any]:
+    """The keys that every report has are null until they are known."""
+    heading = {"tool": TOOL, "version": version(TOOL), "status": status, "message": message}
+    return heading | dict.fromkeys(_UNKNOWN) | {"changes": [], "interface_changes": [], "frozen": []} | facts
+
+
+def target_facts(bench: Bench, engine: Engine | None) -> dict[str, Any]:
     return {
-        "tool": TOOL,
-        "version": version(TOOL),
-        "status": "missed" if "missed" in statuses else statuses.pop(),
-        "curve": points,
+        "target": bench.identity.model_dump(),
+        "device_state": bench.device.board.state.record() if bench.device else {},
+        "percentile": bench.percentile or 50,
+        "engine": engine and engine.record,
     }
+
+
+def result_of(verdict: Verdict, subject: Subject, bench: Bench, facts: dict[str, Any]) -> Result:
+    timing, quality, latency = verdict.timing, verdict.quality, verdict.timing.latency_ms
+    assert subject.samples is not None
+    report = new_report(
+        verdict.status,
+        _message(verdict, bench.percentile),
+        goal={"label": verdict.goal.label, **asdict(verdict.goal), **asdict(verdict.floor)},
+        original_ms=timing.original_ms.value,
+        original_interval_ms=[timing.original_ms.low, timing.original_ms.high] if verdict.measured else None,
+        latency_ms=latency.value if verdict.measured else None,
+        latency_interval_ms=[latency.low, latency.high] if verdict.measured else None,
+        speedup=timing.speedup.value,
+        speedup_interval=[timing.speedup.low, timing.speedup.high] if verdict.measured else None,
+        fidelity=quality.fidelity,
+        fidelity_interval=list(quality.interval),
+        metric=verdict.metric and {"name": verdict.metric, "original": quality.original_score, "result": quality.score},
+        model=subject.name,
+        shapes=subject.shapes,
+        samples={"fit": len(subject.samples.fit), "choose": len(subject.samples.choose), "verify": quality.samples},
+    )
+    report |= target_facts(bench, verdict.engine) | verdict.details | facts
+    return Result(report, verdict.content, verdict.float_model, verdict.engine)
+
+
+def curve_of(results: Sequence[Result], command: str | None) -> dict[str, Any]:
+    """The trade-off across several goals."""
+    points = [
+        {"folder": own.report["goal"]["label"], **{key: own.report[key] for key in ("status", *_UNKNOWN)}}
+        for own in results
+    ]
+    statuses = [result.status for result in results]
+    message = f"{len(statuses) - statuses.count('missed')} of {len(statuses)} goals are within reach."
+    return new_report("missed" if "missed" in statuses else statuses[0], message, curve=points, command=command)

@@ -11,15 +11,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
+from filelock import FileLock
 
+from compressnas.devices.base import Engine
 from compressnas.errors import InputError, first_line
+from compressnas.files import cache_folder, content_key
 from compressnas.graph import nodes
+from compressnas.reporting.page import render
 
 if TYPE_CHECKING:
     from torch import nn
 
 TOOL = "compressnas"
-_FILES = ("model.onnx", "closest.onnx", "report.json")  # A model leaves first and arrives last.
+_FILES = (
+    "model.engine",
+    "model.onnx",
+    "closest.onnx",
+    "report.html",
+    "report.json",
+)  # A model leaves first and arrives last.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore")
 _STAGING = ".compressnas-"
 
@@ -28,9 +38,14 @@ _STAGING = ".compressnas-"
 class Result:
     report: dict[str, Any]
     content: bytes = field(repr=False)  # The ONNX file; after a miss, the closest candidate's.
-    float_model: ir.Model = field(repr=False)
+    float_model: ir.Model | None = field(repr=False)  # None, with no content, where only reports came of a search.
+    built: Engine | None = field(default=None, repr=False)
     baked_batch: int | None = None  # The model's fixed batch size, where the module need not keep to it.
     folder: Path | None = None
+
+    @property
+    def engine(self) -> bytes | None:
+        return None if self.built is None else self.built.content
 
     @property
     def status(self) -> str:
@@ -51,12 +66,16 @@ class Result:
     @property
     def path(self) -> Path | None:
         """Of `model.onnx`. A miss has none."""
-        return None if self.folder is None or self.status == "missed" else self.folder / "model.onnx"
+        return (
+            None if self.folder is None or self.status == "missed" or not self.content else self.folder / "model.onnx"
+        )
 
     def module(self) -> "nn.Module":
         """The result as a trainable PyTorch module, in float32 whatever its precision."""
         from compressnas.execution.network import Network
 
+        if self.float_model is None:
+            raise InputError("This result has no model; search with epochs of 1 or more.")
         return Network(nodes.copy(self.float_model), baked_batch=self.baked_batch)
 
 
@@ -67,19 +86,22 @@ def _is_our_report(path: Path) -> bool:
         return False
 
 
-def _foreign(folder: Path) -> Path | None:
+def _foreign(folder: Path, retiring: bool = False) -> Path | None:
     """The first thing in a folder that no run of ours left there."""
-    signed = _is_our_report(folder / "report.json")
+    signed = retiring or _is_our_report(folder / "report.json")
     for entry in sorted(folder.iterdir()):
         if entry.name in _LITTER or entry.name.startswith(_STAGING) or (signed and entry.name in _FILES):
             continue
         nested = entry.is_dir() and not entry.is_symlink() and re.fullmatch(r"previous|[\d.e+-]+(x|ms)", entry.name)
-        if stranger := _foreign(entry) if nested else entry:
+        if stranger := _foreign(entry, signed and entry.name == "previous") if nested else entry:
             return stranger
     return None
 
 
-def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
+def checked_folder(out: str | os.PathLike[str] | None, inputs: Sequence[Any]) -> Path | None:
+    if out is None:
+        return None
+    folder = Path(out).expanduser()
     resolved = folder.resolve()
     for path in (Path(own).expanduser() for own in inputs if isinstance(own, str | os.PathLike)):
         if path.exists() and (
@@ -95,48 +117,65 @@ def check_folder(folder: Path, inputs: Sequence[Any]) -> None:
         raise InputError(
             f"The output folder holds {stranger}, which is not a result of ours; choose a new or empty --out."
         )
+    return folder
+
+
+def _write_report(report: dict[str, Any], folder: Path) -> None:
+    (folder / "report.json").write_text(json.dumps(report, indent=2) + "\n")
+    (folder / "report.html").write_bytes(render(report).encode(errors="replace"))
 
 
 def _write(result: Result, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    (folder / ("closest.onnx" if result.status == "missed" else "model.onnx")).write_bytes(result.content)
-    (folder / "report.json").write_text(json.dumps(result.report, indent=2) + "\n")
+    files = {
+        "closest.onnx" if result.status == "missed" else "model.onnx": result.content,
+        "model.engine": result.engine,
+    }
+    for name, content in files.items():
+        if content:
+            (folder / name).write_bytes(content)
+    _write_report(result.report, folder)
 
 
 def _arrival(entry: Path) -> int:
     return -_FILES.index(entry.name) if entry.name in _FILES else -len(_FILES)
 
 
-def publish(results: Sequence[Result], folder: Path, curve: dict[str, Any]) -> None:
+def publish(results: Sequence[Result], folder: Path, curve: dict[str, Any] | None = None) -> None:
     """Everything is written aside and then renamed into place, so a model never stands beside another's report."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
-            staging = Path(name)
-            for result in results:
-                place = result.report["goal"]["label"] if len(results) > 1 else ""
-                _write(result, staging / place)
-                result.folder = folder / place
-            if len(results) > 1:
-                (staging / "report.json").write_text(json.dumps(curve, indent=2) + "\n")
-            _retire(folder)
-            for entry in sorted(staging.iterdir(), key=_arrival):
-                entry.rename(folder / entry.name)
+        with FileLock(cache_folder("locks") / content_key(folder.resolve())):
+            for abandoned in folder.glob(f"{_STAGING}*"):
+                shutil.rmtree(abandoned)
+            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
+                staging = Path(name, "new")
+                staging.mkdir()
+                for result in results:
+                    place = result.report["goal"]["label"] if curve else ""
+                    _write(result, staging / place)
+                    result.folder = folder / place
+                if curve:
+                    _write_report(curve, staging)
+                _retire(folder, Path(name, "discarded"))
+                for entry in sorted(staging.iterdir(), key=_arrival):
+                    entry.rename(folder / entry.name)
     except OSError as error:
         raise InputError(
             f"Cannot write the result into {folder} ({first_line(error)}); free it and run again."
         ) from error
 
 
-def _retire(folder: Path) -> None:
+def _retire(folder: Path, discarded: Path) -> None:
     previous = folder / "previous"
     earlier = [
         e for e in folder.iterdir() if e != previous and e.name not in _LITTER and not e.name.startswith(_STAGING)
     ]
     if not earlier:
         return
-    if previous.exists() and _foreign(previous) is None:
-        shutil.rmtree(previous)
+    # The report moves last. Without one, `previous` holds the first part of this very result.
+    if (previous / "report.json").exists() and _foreign(previous) is None:
+        previous.rename(discarded)
     previous.mkdir(exist_ok=True)
     for entry in sorted(earlier, key=_arrival, reverse=True):
         entry.rename(previous / entry.name)

@@ -5,7 +5,7 @@ import zipfile
 
 import numpy as np
 
-from compressnas.files import cache_folder, write_whole
+from compressnas.files import cache_folder, trim, write_whole
 
 MAX_BYTES = 2e9
 
@@ -26,8 +26,4 @@ def keep(key: str, arrays: dict[str, np.ndarray]) -> None:
     folder, content = cache_folder("stages"), io.BytesIO()
     np.savez(content, **arrays)  # type: ignore[arg-type]
     write_whole(folder / f"{key}.npz", content.getvalue())
-    total = 0
-    for facts, path in sorted(((p.stat(), p) for p in folder.glob("*.npz")), key=lambda item: -item[0].st_mtime):
-        total += facts.st_size
-        if total > MAX_BYTES:
-            path.unlink(missing_ok=True)
+    trim(folder, MAX_BYTES)

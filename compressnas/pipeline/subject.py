@@ -17,7 +17,7 @@ from compressnas.graph.canonical import canonicalise
 from compressnas.graph.interface import Interface, Shapes, interface
 from compressnas.graph.nodes import weight
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Trace, open_session, trace
-from compressnas.graph.storage import from_bytes, read_model
+from compressnas.graph.storage import check_limits, from_bytes, read_model
 from compressnas.latency.layers import Layer, layers_of
 from compressnas.samples.dataset import Samples, open_arrays, open_source
 from compressnas.samples.images import parse_preprocess
@@ -60,6 +60,10 @@ class Subject:
         return {name: list(array.shape) for name, array in self.feed.items()}
 
     @property
+    def shape_ranges(self) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
+        return self.samples.shape_ranges if self.samples else {}
+
+    @property
     def weight_types(self) -> set[str]:
         weights = filter(None, map(weight, self.model.graph))
         return {value.dtype.name for value in weights}
@@ -67,6 +71,14 @@ class Subject:
     @property
     def quantised(self) -> bool:
         return any(_QUANTISED.search(node.op_type) for node in self.original.graph.all_nodes())
+
+    def check_shrinkable(self) -> None:
+        if self.quantised:
+            raise InputError(
+                f"{self.name} is already quantised; pass the float model, and int8 will be chosen where it gains."
+            )
+        if other := self.weight_types - {"FLOAT", "FLOAT16"}:
+            raise InputError(f"{self.name} has {other.pop().lower()} weights; export it in float32 or float16.")
 
 
 def _onnx_content(model: Any) -> bytes | None:
@@ -87,7 +99,12 @@ def _onnx_content(model: Any) -> bytes | None:
 
 
 def load_subject(
-    model: Any, data: Any = None, shapes: Shapes | None = None, preprocess: str | None = None, seed: int = 0
+    model: Any,
+    data: Any = None,
+    shapes: Shapes | None = None,
+    preprocess: str | None = None,
+    seed: int = 0,
+    batch: int | None = None,
 ) -> Subject:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
     settings = parse_preprocess(preprocess) if preprocess else None
@@ -102,18 +119,22 @@ def load_subject(
         content = pytorch.export(opened, first, shapes or {}, settings)
     try:
         original = from_bytes(content)
+        check_limits(original, name)
         session = open_session(content, optimise=False)
-    except (*RUNTIME_ERRORS, ir.serde.SerdeError) as error:
+    except InputError:
+        raise
+    except (*RUNTIME_ERRORS, ir.serde.SerdeError, TypeError) as error:
         raise InputError(f"ONNX Runtime cannot load {name} ({first_line(error)}); export it again.") from error
     face = interface(original)
     if settings is None and "preprocess" in original.metadata_props:
         settings = parse_preprocess(original.metadata_props["preprocess"])
-    samples = None if data is None else Samples(source or open_source(data, face, settings), face, seed)
-    feed = face.example(shapes or {}, None if samples is None else samples.typical())
+    vocabulary = original.metadata_props.get("vocabulary")
+    samples = None if data is None else Samples(source or open_source(data, face, settings, vocabulary), face, seed)
+    feed = face.example(shapes or {}, None if samples is None else samples.typical(), batch)
     try:
         session.run(None, feed)
-        for batch in samples.deployed(samples.extremes) if samples else ():
-            session.run(None, batch.feed)
+        for extreme in samples.deployed(samples.extremes) if samples else ():
+            session.run(None, extreme.feed)
     except RUNTIME_ERRORS as error:
         fix = "check the samples' sizes and values" if samples else "give --shape, or samples with --data"
         sizes = {name: list(array.shape) for name, array in feed.items()}

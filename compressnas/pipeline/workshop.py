@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from compressnas.devices.base import Device
 from compressnas.levers.base import Findings
-from compressnas.levers.quantisation import calibrate
+from compressnas.levers.quantisation import CALIBRATION_SAMPLES, calibrate
+from compressnas.pipeline.bench import Bench
 from compressnas.pipeline.planner import Planner, Proposal
 from compressnas.pipeline.plans import lowered
 from compressnas.pipeline.progress import Clock
@@ -18,7 +18,6 @@ from compressnas.recovery.refit import Refit
 from compressnas.recovery.student import Student
 from compressnas.recovery.teacher import Teacher
 
-CALIBRATION_SAMPLES = 48
 MAX_JUDGED = 512
 
 
@@ -32,10 +31,10 @@ class Candidate:
 
 
 class Workshop:
-    def __init__(self, teacher: Teacher, judge: Judge, device: Device, clock: Clock, seed: int) -> None:
-        self.teacher, self._judge, self._device, self._clock, self._seed = teacher, judge, device, clock, seed
+    def __init__(self, teacher: Teacher, judge: Judge, bench: Bench, clock: Clock, seed: int) -> None:
+        self.teacher, self._judge, self._bench, self._clock, self.seed = teacher, judge, bench, clock, seed
         self._augmenter = Augmenter(teacher, seed)
-        self._saturating: bool | None = None
+        self._saturating = False if bench.identity.builds_engines else None
         affordable = int(0.01 * clock.limit / teacher.seconds_per_sample)
         self._judged = teacher.samples.choose[: min(max(affordable, 32), MAX_JUDGED)]
         self.finishing_seconds = 1 + 2 * len(self._judged) * teacher.seconds_per_sample
@@ -43,14 +42,14 @@ class Workshop:
     def refitted(self, planner: Planner, proposal: Proposal, findings: Findings, seconds: float) -> Student:
         student = planner.plans.student(proposal.plan, findings)
         if set(planner.plans.used(proposal.plan)) - {"precision"}:
-            refit = Refit(student, self.teacher, self._augmenter, self._seed)
+            refit = Refit(student, self.teacher, self._augmenter, self.seed)
             with self._clock.stage("Refitting") as advance:
                 refit.run(refit.affordable(seconds), advance)
         return student
 
     def distil(self, student: Student, seconds: float) -> None:
         with self._clock.stage("Distilling") as advance:
-            Distiller(student, self.teacher, self._augmenter, self._seed).run(seconds, advance)
+            Distiller(student, self.teacher, self._augmenter, self.seed).run(seconds, advance)
 
     def finish(self, planner: Planner, proposal: Proposal, student: Student) -> Candidate:
         start = time.monotonic()
@@ -64,8 +63,10 @@ class Workshop:
         for saturating in (
             [False, True] if precision == "int8" and self._saturating is None else [bool(self._saturating)]
         ):
-            content = lowered(model, precision, floats, calibration, saturating)
-            quality = self._judge.assess(self._device.load(content), self._judged)
+            content = lowered(model, precision, floats, calibration, saturating, planner.plans.symmetric)
+            quality = self._judge.assess(
+                self._bench.runner(content, planner.plans.subject.feed, final=False), self._judged
+            )
             trials[saturating] = Candidate(planner, proposal, model, content, quality)
         saturating = min(trials, key=lambda own: trials[own].quality.divergence)
         self._saturating = saturating if len(trials) > 1 else self._saturating

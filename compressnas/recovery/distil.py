@@ -28,7 +28,7 @@ FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
 RATES = tuple(2e-4 * 1.6**step for step in range(11))  # Each a share of a tensor's RMS, for one step.
 CLEAR_FALL, TOLERATED_RISE = 0.96, 1.25
-ANNEALING_STEPS = 600  # That it takes to win back what the highest tolerated rate first undoes.
+ANNEALING_STEPS = 600  # That it takes to win back what the full rate first undoes. A shorter run goes gently.
 SAMPLES_PER_CLASS = 20
 MAX_EPOCHS = 100
 CHECKS = 6
@@ -142,11 +142,9 @@ class Distiller:
         optimiser.step(rate)
         return True
 
-    def _find_rate(self, optimiser: Optimiser, deadline: float, end: float) -> float:
+    def _find_rate(self, optimiser: Optimiser, deadline: float) -> float:
         """Raise the rate step by step, which is also the warm-up, until it clearly hurts a fixed batch."""
-        start = time.monotonic()
         self._step(optimiser, RATES[0] / 2)
-        step_seconds = time.monotonic() - start
         lessons = [self._lesson() for _ in range(-(-self._batch_size // self._piece))]
         losses: dict[float, float] = {}
         for rate in RATES:
@@ -163,8 +161,7 @@ class Distiller:
                 return min(losses, key=losses.__getitem__)
             if time.monotonic() > deadline:
                 break
-        steps = (end - time.monotonic()) / step_seconds
-        return max(RATES[0], max(losses, default=0) * float(np.clip(steps / ANNEALING_STEPS, 0.15, 1)))
+        return max(losses, default=RATES[0])
 
     @torch.no_grad()
     def _held_out_loss(self, samples: int) -> float:
@@ -183,14 +180,23 @@ class Distiller:
         """Train for at most this long, and store the best weights in the student."""
         began = time.monotonic()
         held = max(int(0.01 * seconds / self._teacher.seconds_per_sample), 32)
-        best, kept = self._held_out_loss(held), self._snapshot()
+        self._kept = self._snapshot()
+        try:
+            self._train(began, seconds, held, advance)
+        finally:  # After Ctrl-C too.
+            self._network.load_state_dict(self._kept)
+            self._network.store()
+
+    def _train(self, began: float, seconds: float, held: int, advance: Callable[[float], None]) -> None:
+        best = self._held_out_loss(held)
         end = began + seconds - (time.monotonic() - began)
         optimiser = Optimiser(self._network.parameters())
-        rate = self._find_rate(optimiser, began + seconds / 2, end)
+        rate = self._find_rate(optimiser, began + seconds / 2)
         start, most = time.monotonic(), MAX_EPOCHS * len(self._teacher.samples.fit) / self._batch_size
         steps, done, history = 0, 0.0, [math.inf]
         while done < 1:
-            stepped = self._step(optimiser, rate * (1 - done))
+            expected = steps / done if done else 0
+            stepped = self._step(optimiser, rate * (1 - done) * float(np.clip(expected / ANNEALING_STEPS, 0.25, 1)))
             steps += 1
             done = max((time.monotonic() - start) / max(end - start, 1e-3), steps / most)
             advance(done)
@@ -198,11 +204,9 @@ class Distiller:
                 continue
             history.append(loss := self._held_out_loss(held) if stepped else math.inf)
             if loss < best:
-                best, kept = loss, self._snapshot()
+                best, self._kept = loss, self._snapshot()
             elif loss > 2 * best:  # It diverged: go back, more gently.
-                self._network.load_state_dict(kept)
+                self._network.load_state_dict(self._kept)
                 optimiser, rate = Optimiser(self._network.parameters()), rate / 3
             if rate < RATES[0] / 3 or (len(history) > 4 and min(history[-3:]) > 0.99 * min(history[:-3])):
                 break
-        self._network.load_state_dict(kept)
-        self._network.store()

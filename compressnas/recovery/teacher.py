@@ -30,7 +30,7 @@ class Teacher:
             raise InputError("The model computes no real-valued output from its inputs, so there is nothing to shrink.")
         self._matched = list(map(_before_softmax, outputs))
         self._baked = samples.interface.fixed_batch
-        self._relaxed = False
+        self.batches_freely = False
         self.network = self.executor(model)
         singles = list(islice(samples.deployed(samples.fit), 16))
         with torch.no_grad():
@@ -62,7 +62,7 @@ class Teacher:
 
     def _choose_batching(self, singles: Sequence[Batch], runs: Sequence[list[np.ndarray]]) -> None:
         """Use larger batches than the model was exported for only if they give what single runs give."""
-        self._relaxed = True
+        self.batches_freely = True
         network = self.executor(self.model)
         pair = next(self.samples.batches([*singles[0].indices, *singles[0].indices], 2 * len(singles[0].indices)))
         mixed = next(self.samples.batches([*singles[0].indices, *singles[-1].indices], len(pair.indices)))
@@ -70,12 +70,12 @@ class Teacher:
             both = mixed if len(mixed.indices) == len(pair.indices) else pair
             together = self._arrays(network.run(both.feed))
             expected = zip(runs[0], runs[-1 if both is mixed else 0], strict=True)
-            self._relaxed = len(both.indices) > 1 and all(
+            self.batches_freely = len(both.indices) > 1 and all(
                 _stacks(whole, *parts) for whole, parts in zip(together, expected, strict=True)
             )
         except _BATCHING_ERRORS:
-            self._relaxed = False
-        if self._relaxed:
+            self.batches_freely = False
+        if self.batches_freely:
             self.network = network
         else:
             self.batch_size = self._baked or 1
@@ -88,10 +88,10 @@ class Teacher:
     @property
     def relaxed_batch(self) -> int | None:
         """The model's fixed batch size, if it has one and larger batches work all the same."""
-        return self._baked if self._relaxed else None
+        return self._baked if self.batches_freely else None
 
     def batches(self, indices: Iterable[int], size: int | None = None) -> Iterator[Batch]:
-        if self._relaxed:
+        if self.batches_freely:
             return self.samples.batches(indices, size or self.batch_size)
         return self.samples.deployed(indices)
 

@@ -15,6 +15,7 @@ from compressnas.graph.runtime import Feed
 from compressnas.samples import sources
 from compressnas.samples.images import SUFFIXES, ImageFolder, Preprocess
 from compressnas.samples.sources import LABELS, UNNAMED, Source
+from compressnas.samples.text import Text
 
 MIN_SAMPLES = 8
 HELD_OUT_SHARE = 0.1
@@ -39,10 +40,10 @@ def _images(folder: Path) -> list[Path]:
     return [file for file in _files(folder) if file.suffix.lower() in SUFFIXES]
 
 
-def open_arrays(data: Any, input_count: int) -> Source | None:
+def open_arrays(data: Any, input_count: int, vocabulary: str | None = None) -> Source | None:
     """None for a folder of images, which cannot be read before the model's input is known."""
     if isinstance(data, str | os.PathLike):
-        return _open_path(Path(data).expanduser())
+        return _open_path(Path(data).expanduser(), vocabulary)
     if isinstance(data, Mapping):
         return sources.Arrays(data)
     if hasattr(data, "shape"):
@@ -56,7 +57,9 @@ def open_arrays(data: Any, input_count: int) -> Source | None:
     raise InputError(f"Samples cannot be a {type(data).__name__}; pass a path, arrays, a Dataset or a DataLoader.")
 
 
-def _open_path(path: Path) -> Source | None:
+def _open_path(path: Path, vocabulary: str | None) -> Source | None:
+    if path.is_file() and path.suffix.lower() == ".txt":
+        return Text(path, vocabulary)
     if path.is_file():
         return sources.Arrays(sources.stored_arrays(path))
     if not path.is_dir():
@@ -67,8 +70,10 @@ def _open_path(path: Path) -> Source | None:
     return sources.Files(arrays) if len(arrays) > len(images) else None
 
 
-def open_source(data: Any, interface: Interface, preprocess: Preprocess | None) -> Source:
-    source = open_arrays(data, len(interface.inputs))
+def open_source(
+    data: Any, interface: Interface, preprocess: Preprocess | None, vocabulary: str | None = None
+) -> Source:
+    source = open_arrays(data, len(interface.inputs), vocabulary)
     if source is not None:
         return source
     folder = Path(data).expanduser()
@@ -79,6 +84,7 @@ class Samples:
     def __init__(self, source: Source, interface: Interface, seed: int = 0) -> None:
         self.interface = interface
         self._source = source
+        self.vocabulary = source.vocabulary if isinstance(source, Text) else None
         count = len(source)
         if count < MIN_SAMPLES:
             raise InputError(
@@ -93,6 +99,8 @@ class Samples:
             self.interface = replace(interface, inputs=tuple(replace(own, batch_axis=None) for own in interface.inputs))
         self.states: dict[int, Feed] = {}  # States that a rollout found for samples that came without.
         self.extremes: list[int] = []  # The samples most likely not to run: the smallest, and the outermost indices.
+        self.shape_ranges: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        self.integer_ranges: dict[str, tuple[int, int]] = {}  # Of the labels, and of inputs that are tokens.
         self.key = self._check_all()
         # The samples of a model with state are a stream, so they stay in order.
         order = np.arange(count) if interface.states else np.random.default_rng(seed).permutation(count)
@@ -119,17 +127,20 @@ class Samples:
     def _check_all(self) -> str:
         """Read every sample once, so that bad ones are found before any long work; return a digest of them all."""
         if isinstance(self._source, ImageFolder):
-            self.one(0)
+            self._note_shapes(self.one(0)[0])
+            self._note_integers(LABELS, np.array(self._source.labels or []))
             return hashlib.sha256(repr(self._source.fingerprint).encode()).hexdigest()
         digest = hashlib.sha256()
         lowest: dict[tuple[str, int], tuple[int, int]] = {}
         for index in range(len(self._source)):
             feed, label = self.one(index)
+            self._note_shapes(feed)
             for name, array in (*feed.items(), *([] if label is None else [(LABELS, label)])):
                 if array.dtype.kind not in "biuf":
                     raise InputError(f"'{name}' holds {array.dtype.name} values; give numbers, such as class indices.")
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
                     raise InputError(f"Sample {index} of '{name}' has NaN or infinite values; mend or remove it.")
+                self._note_integers(name, array)
                 digest.update(repr(array.shape).encode())
                 digest.update(np.ascontiguousarray(array).data)
             for name, array in feed.items():
@@ -138,6 +149,17 @@ class Samples:
                     lowest[name, kind] = min(lowest.get((name, kind), (bound, index)), (bound, index))
         self.extremes = sorted({index for _, index in lowest.values()})
         return digest.hexdigest()
+
+    def _note_shapes(self, feed: Feed) -> None:
+        for name, array in feed.items():
+            least, most = self.shape_ranges.get(name, (array.shape, array.shape))
+            self.shape_ranges[name] = tuple(map(min, least, array.shape)), tuple(map(max, most, array.shape))
+
+    def _note_integers(self, name: str, array: np.ndarray) -> None:
+        if array.dtype.kind in "iu" and array.size:
+            low, high = int(array.min()), int(array.max())
+            least, most = self.integer_ranges.get(name, (low, high))
+            self.integer_ranges[name] = min(least, low), max(most, high)
 
     def typical(self) -> Feed:
         """A feed of the median size."""

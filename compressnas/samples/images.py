@@ -84,7 +84,7 @@ class ImageFolder:
         if not any(self._size):
             raise InputError(f"The input {spec.describe()} takes any size; add one to --preprocess, as in 'size=224'.")
         self._paths, self._spec, self._preprocess = paths, spec, preprocess
-        self._labels = _labels(root, paths)
+        self.labels = _labels(root, paths)
         self.fingerprint = (preprocess, [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths])
         for path in paths:
             self._open(path, draft=True)
@@ -99,7 +99,7 @@ class ImageFolder:
         pixels = (pixels / settings.scale - np.array(settings.mean, np.float32)) / np.array(settings.std, np.float32)
         array = pixels.transpose(2, 0, 1) if self._channels_first else pixels
         sample = {self._spec.name: array.round().astype(np.int64) if self._spec.dtype.kind != "f" else array}
-        return sample if self._labels is None else sample | {LABELS: np.array(self._labels[index])}
+        return sample if self.labels is None else sample | {LABELS: np.array(self.labels[index])}
 
     def _open(self, path: Path, draft: bool = False) -> Image.Image:
         try:

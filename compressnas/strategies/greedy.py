@@ -6,18 +6,11 @@ product of its widths, which makes the order of moves matter; giving time back a
 
 import numpy as np
 
-from compressnas.search.space import Measure, Plan, Region
+from compressnas.strategies.space import Measure, Plan, Region
 
 EXCHANGES = (0.85, 0.95)  # The shares of the budget to shrink to before growing again.
 BATCH_QUALITY = 0.5  # Moves nearly as good as the best are taken together, without scoring all again.
 TINY = 1e-12
-
-
-def _neighbours(plan: Plan, region: Region) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    choices, levels = region.moves()
-    plans = np.tile(plan, (len(choices), 1))
-    plans[np.arange(len(choices)), choices] = levels
-    return choices, levels, plans
 
 
 def _leading_moves(plan: Plan, choices: np.ndarray, levels: np.ndarray, worth: np.ndarray) -> np.ndarray:
@@ -33,7 +26,7 @@ def _leading_moves(plan: Plan, choices: np.ndarray, levels: np.ndarray, worth: n
 
 def grow(plan: Plan, region: Region, damage: Measure, latency: Measure, budget: float) -> Plan:
     while True:
-        choices, levels, plans = _neighbours(plan, region)
+        choices, levels, plans = region.neighbours(plan)
         times, now = latency(plans), latency(plan[None])[0]
         gains = damage(plan[None])[0] - damage(plans)
         useful = (times <= budget) & ((gains > TINY) | ((gains >= 0) & (levels < plan[choices])))
@@ -49,7 +42,7 @@ def grow(plan: Plan, region: Region, damage: Measure, latency: Measure, budget: 
 def shrink(plan: Plan, region: Region, damage: Measure, latency: Measure, budget: float) -> Plan:
     """Give up the least quality for each millisecond, until the budget is met or nothing is left to give."""
     while (now := latency(plan[None])[0]) > budget:
-        choices, levels, plans = _neighbours(plan, region)
+        choices, levels, plans = region.neighbours(plan)
         saved = now - latency(plans)
         useful = saved > 1e-4 * now
         if not useful.any():

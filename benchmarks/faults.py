@@ -1,0 +1,94 @@
+"""Faults that take too long for the tests, on the digits example (python -m compressnas.example FOLDER).
+
+python benchmarks/faults.py kills FOLDER     kill each long command at random moments, then let it finish
+python benchmarks/faults.py busy FOLDER      verdicts beside a busy process on the same core
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import typer
+
+from compressnas.latency.table import read_table
+from compressnas.pipeline.bench import open_bench
+from compressnas.pipeline.goals import Goal
+from compressnas.pipeline.subject import load_subject
+
+app = typer.Typer()
+
+
+def check_whole(folder: Path) -> None:
+    for table in (*folder.glob("cache/tables/*.json"), *folder.glob("table.json")):
+        read_table(table)
+    for model in (*folder.glob("out/model.onnx"), *folder.glob("out/previous/model.onnx")):
+        onnx.checker.check_model(model)
+        assert json.loads(model.with_name("report.json").read_text())["status"] == "met"
+
+
+@app.command()
+def kills(digits: Path, count: int = 20) -> None:
+    model, data, random = digits.resolve() / "model.onnx", digits.resolve() / "samples.npz", np.random.default_rng(0)
+    lines = [
+        ["compress", model, "--data", data, "--speedup", "2", "--time-limit", "10s", "--out", "out"],
+        ["profile", model, "--out", "table.json"],
+        [
+            "search",
+            "--space",
+            "nb201",
+            "--data",
+            data,
+            "--teacher",
+            model,
+            "--evaluations=16",
+            "--steps=5",
+            "--epochs=1",
+            "--out=out",
+        ],
+    ]
+    for line in lines:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-m", "compressnas", *line]
+            options = {"cwd": folder, "env": os.environ | {"COMPRESSNAS_CACHE": f"{folder}/cache"}}
+            options |= {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
+            killed = 0
+            for _ in range(count):
+                with subprocess.Popen(command, **options) as run:
+                    try:
+                        assert run.wait(random.uniform(2, 12)) == 0
+                    except subprocess.TimeoutExpired:
+                        os.killpg(run.pid, 9)
+                        killed += 1
+                check_whole(Path(folder))
+            print(
+                f"{line[0]}: {killed} kills in {count} runs, then exit {subprocess.run(command, **options).returncode}",
+                flush=True,
+            )
+
+
+@app.command()
+def busy(original: Path, smaller: Path, runs: int = 30) -> None:
+    """The goal is 6% beyond what `smaller` reaches on a quiet machine, so every `met` is a false one."""
+    subject, content = load_subject(original), smaller.read_bytes()
+    os.sched_setaffinity(0, {0})
+    with open_bench("local", None, None, None, None, None) as bench:
+        quiet = bench.compare(subject.content, content, subject.feed, Goal(), 3)
+        goals = Goal(speedup=1.06 * quiet.speedup.value), Goal(budget_ms=quiet.latency_ms.value / 1.06)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            time.sleep(0.2)
+            found = [bench.compare(subject.content, content, subject.feed, goals[0], 1) for _ in range(runs)]
+            neighbour.kill()
+    speedups, wrong = [own.speedup.value for own in found], sum(goal.load(own) <= 1 for own in found for goal in goals)
+    print(
+        f"quiet {quiet.speedup.value:.2f}x; busy {min(speedups):.2f}x to {max(speedups):.2f}x; {wrong} false verdicts"
+    )
+
+
+if __name__ == "__main__":
+    app()

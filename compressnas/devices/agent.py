@@ -1,0 +1,149 @@
+"""ONNX Runtime sessions in numbered slots: used in this process, or sent over SSH and run as a script.
+
+On a device it has only NumPy and ONNX Runtime, perhaps under Python 3.6. `runner.c` speaks the same messages. A message
+is a count and that many parts, each a size and its bytes; numbers are little-endian int64. A request begins with the
+name of a method, and a reply with an error, empty if there is none.
+"""
+
+import os
+import struct
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnxruntime as ort
+
+MIN_ROUNDS = 3
+# In the order of ONNX's element types.
+_TYPES = ["", "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "", "bool", "float16", "float64"]
+_TYPES += ["uint32", "uint64"]
+
+
+class Sessions:
+    def __init__(self, threads: int, provider: str) -> None:
+        available = ort.get_available_providers()
+        if provider not in available:
+            raise RuntimeError(f"its ONNX Runtime has no {provider}, only {', '.join(available)}")
+        self.version, self._threads, self._provider = ort.__version__, threads, provider
+        self._slots: "dict[int, list[Any]]" = {}  # A session, its last feed, and the folder of its profile.
+
+    def open(self, slot: int, model: bytes, profiled: bool) -> None:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self._threads, 4
+        # Idle threads of one session would otherwise spin through the next one's turn.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        folder = tempfile.TemporaryDirectory() if profiled else None
+        if folder:
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder.name}/run"
+        session = ort.InferenceSession(model, options, providers=[self._provider])
+        session.disable_fallback()
+        if session.get_providers()[0] != self._provider:
+            raise RuntimeError(f"{self._provider} did not start, and the CPU is no substitute")
+        self._slots[slot] = [session, None, folder]
+
+    def run(self, slot: int, feed: "dict[str, np.ndarray]") -> "list[np.ndarray]":
+        self._slots[slot][1] = feed
+        return self._slots[slot][0].run(None, feed)
+
+    def rounds(self, slots: "list[int]", seconds: float) -> np.ndarray:
+        """As the slots take turns on their last feeds, each run's nanoseconds: by the clock, and on a processor."""
+        times: "list[tuple[float, float]]" = []
+        deadline = time.perf_counter() + seconds
+        while len(times) < MIN_ROUNDS * len(slots) or time.perf_counter() < deadline:
+            for session, feed, _ in map(self._slots.__getitem__, slots):
+                if len(slots) > 1:
+                    session.run(None, feed)  # Another has just emptied the caches.
+                used, start = time.process_time(), time.perf_counter()
+                session.run(None, feed)
+                times.append((time.perf_counter() - start, time.process_time() - used))
+        return np.array(times) * 1e9
+
+    def end_profile(self, slot: int) -> bytes:
+        session, _, folder = self._slots[slot]
+        with folder:
+            return Path(session.end_profiling()).read_bytes()
+
+    def close(self, slot: int) -> None:
+        self._slots.pop(slot, None)
+
+
+def packed(numbers: Any) -> bytes:
+    return np.asarray(numbers, "<i8").tobytes()
+
+
+def unpacked(part: bytes) -> "list[int]":
+    return np.frombuffer(part, "<i8").tolist()
+
+
+def tensor_parts(array: Any) -> "list[bytes]":
+    """Its element type and shape, and its content. What is not a tensor of numbers has the type 0."""
+    if not isinstance(array, np.ndarray) or array.dtype.name not in _TYPES:
+        return [packed([0]), b""]
+    return [packed([_TYPES.index(array.dtype.name), *array.shape]), array.tobytes()]
+
+
+def tensor_of(header: bytes, content: bytes) -> Any:
+    element, *shape = unpacked(header)
+    return np.frombuffer(content, _TYPES[element]).reshape(shape).copy() if element else None
+
+
+def send(stream: IO[bytes], parts: "list[bytes]") -> None:
+    stream.write(packed(len(parts)))
+    for part in parts:
+        stream.write(packed(len(part)))
+        stream.write(part)
+    stream.flush()
+
+
+def receive(stream: IO[bytes]) -> "list[bytes]":
+    def exactly(size: int) -> bytes:
+        content = stream.read(size)
+        if len(content) < size:
+            raise EOFError
+        return content
+
+    return [exactly(*struct.unpack("<q", exactly(8))) for _ in range(*struct.unpack("<q", exactly(8)))]
+
+
+class _Server:
+    def __init__(self) -> None:
+        self._models: "dict[int, bytes]" = {}
+
+    def answer(self, method: bytes, numbers: "list[int]", parts: "list[bytes]") -> "list[bytes]":
+        slot = numbers[0]
+        if method == b"start":
+            self._sessions = Sessions(numbers[0], parts[0].decode())
+            return [self._sessions.version.encode()]
+        if method == b"run":
+            feed = {parts[i].decode(): tensor_of(parts[i + 1], parts[i + 2]) for i in range(0, len(parts), 3)}
+            return [part for output in self._sessions.run(slot, feed) for part in tensor_parts(output)]
+        if method == b"rounds":
+            return [packed(self._sessions.rounds(numbers[1:], numbers[0] / 1e9))]
+        if method == b"end_profile":
+            return [self._sessions.end_profile(slot)]
+        if method == b"store":
+            self._models[slot] = parts[0]
+        elif method == b"open":
+            self._sessions.open(slot, self._models[numbers[1]], bool(numbers[2]))
+        else:
+            self._sessions.close(slot)
+        return []
+
+
+def serve() -> None:
+    replies, server = os.fdopen(os.dup(1), "wb"), _Server()
+    os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        method, numbers, *parts = receive(sys.stdin.buffer)
+        try:
+            reply = [b"", *server.answer(method, unpacked(numbers), parts)]
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            reply = [(str(error) or type(error).__name__).encode()]
+        send(replies, reply)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,105 @@
+"""One search's course: ask, score or look up, journal, tell."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from inspect import getmodule, getsource
+from typing import Any
+
+import cloudpickle
+
+from compressnas.errors import InputError
+from compressnas.files import content_key
+from compressnas.pipeline.course import Course
+from compressnas.pipeline.progress import Clock
+from compressnas.scoring.journal import Journal
+from compressnas.scoring.training import OwnScore
+from compressnas.scoring.workers import Evaluator, Outcome, Workers
+from compressnas.spaces.family import Family, Recipe
+from compressnas.strategies.search import FAILED, Search
+from compressnas.strategies.space import Plan
+
+TRAINING_STEPS = 300
+HOPELESS = 24  # Failures, with no success, after which the fault is not the candidates'.
+
+
+def _fingerprint(thing: Any) -> tuple[bytes, str]:
+    """Changes with the thing's state, and with the code of its module, which a pickle only names."""
+    owner = getattr(thing, "function", thing)
+    try:
+        source = getsource(getmodule(owner))  # type: ignore[arg-type]
+    except (OSError, TypeError):
+        source = ""
+    return cloudpickle.dumps(thing), source
+
+
+@dataclass(frozen=True)
+class Scoring:
+    kind: Any  # "rmi", "train", or the user's function of a network.
+    recipe: Recipe
+    steps: int
+
+    @classmethod
+    def of(cls, score: Any, family: Family, taught: bool, published: bool, steps: int | None) -> "Scoring":
+        kind = score.strip().lower() if isinstance(score, str) else score or ("rmi" if taught else "train")
+        if kind not in ("rmi", "train") and not callable(kind):
+            raise InputError(f"There is no score '{score}'; use rmi or train.")
+        recipe = family.published if published else family.quick
+        steps = steps or (recipe.steps if kind == "rmi" else TRAINING_STEPS)
+        return cls(kind, replace(recipe, steps=steps), steps)
+
+    @property
+    def name(self) -> str:
+        return self.kind if isinstance(self.kind, str) else "own"
+
+    def journal(self, family: Family, course: Course) -> Journal:
+        own = self.kind if isinstance(self.kind, str) else content_key(*_fingerprint(self.kind))
+        return Journal(content_key(*_fingerprint(family), course.key, own, self.recipe))
+
+    def evaluator(self, family: Family, course: Course, seed: int, device: str) -> Evaluator:
+        if self.kind == "rmi":
+            score, task = course.rmi_score(self.recipe)
+            return Evaluator(family, task, self.recipe.shallow, score, seed, device)
+        own = course.trained_score(self.steps) if self.kind == "train" else OwnScore(self.kind)
+        return Evaluator(family, course.task, False, own, seed, device)
+
+
+def explore(
+    search: Search, family: Family, workers: Workers, journal: Journal, clock: Clock, advance: Callable[[float], None]
+) -> list[Outcome]:
+    """Returns each trial's outcome. What the journal has is told again, not scored again."""
+
+    def entry(plan: Plan) -> str:
+        return f"score {family.key(plan)}"
+
+    def record(plan: Plan, outcome: Outcome) -> None:
+        journal[entry(plan)] = {"architecture": family.describe(plan), **outcome}
+
+    outcomes: list[Outcome] = []
+    try:
+        while plans := search.ask():
+            unknown = list({entry(plan): plan for plan in plans if journal.get(entry(plan)) is None}.values())
+            if unknown and outcomes and clock.left < 0:
+                break
+            workers.score(unknown, record)
+            told = [journal.get(entry(plan)) for plan in plans]
+            search.tell(
+                plans,
+                [FAILED if own["score"] is None else own["score"] for own in told],
+                [own["seconds"] for own in told],
+            )
+            outcomes += told
+            advance(len(outcomes) / (len(outcomes) + search.left))
+            if len(outcomes) >= HOPELESS and all(
+                own["score"] is None and "diverged" not in own["error"] for own in outcomes
+            ):
+                break
+    except KeyboardInterrupt:
+        if not search.ranking():
+            raise
+        search.notes["interrupted"] = True
+    if outcomes and all(own["score"] is None for own in outcomes):
+        journal.path.unlink()  # The cause may be mended outside all that its name depends on.
+        raise InputError(
+            f"Every candidate failed, the first because {outcomes[0]['error']}; check the space and the samples."
+        )
+    return outcomes

@@ -1,0 +1,122 @@
+"""From a search's ranking to its result: time the leaders on the target, train the winner, verify it."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from compressnas.errors import InputError
+from compressnas.latency.timing import Comparison, Estimate
+from compressnas.pipeline.bench import Bench, run_here
+from compressnas.pipeline.course import Course
+from compressnas.pipeline.goals import Floor, Goal
+from compressnas.pipeline.progress import Clock
+from compressnas.pipeline.report import judged, new_report, result_of, target_facts
+from compressnas.pipeline.result import Result
+from compressnas.pipeline.space_latency import SpaceLatency
+from compressnas.recovery.fidelity import Judge
+from compressnas.spaces.family import Family
+from compressnas.strategies.space import Plan
+
+MAX_FINALISTS = 12
+HIGHEST_LOAD = 0.985  # Room for the noise of the last measurement.
+
+
+@dataclass(frozen=True)
+class Finals:
+    family: Family
+    course: Course
+    bench: Bench
+    latency: SpaceLatency
+    goal: Goal
+    clock: Clock
+    looked_up: str | None  # The benchmark's latency column, which speaks of a device that is not here.
+
+    def _ms(self, plan: Plan) -> float:
+        subject = self.latency.untrained(plan)
+        if subject is None:
+            return np.inf
+        return (
+            self.bench.measure(subject.content, subject.feed, 0.6).value
+            if self.bench.device
+            else self.latency.by_table(subject)
+        )
+
+    def winner(self, ranking: Sequence[Plan], fastest: Plan) -> tuple[Plan, float]:
+        """The first that really fits, or else the fastest that was timed. Each miss corrects T for the next."""
+        assert self.goal.budget_ms is not None
+        timed: list[tuple[float, Plan]] = []
+        with self.clock.stage("Timing the leaders"):
+            for plan in ranking:
+                # Later tries need more room, since those that T flatters are the ones that lead.
+                room = 1 + 0.02 * len(timed)
+                if len(timed) < MAX_FINALISTS and (
+                    not timed or self.latency(plan[None])[0] * room <= self.goal.budget_ms
+                ):
+                    if (ms := self._ms(plan)) <= HIGHEST_LOAD * self.goal.budget_ms:
+                        return plan, ms
+                    timed.append((ms, plan))
+                    if np.isfinite(ms):
+                        self.latency.learn([plan.tolist()] * 2, [ms] * 2)
+            ms, plan = min([(self._ms(fastest), fastest), *timed], key=lambda own: own[0])
+        return plan, ms
+
+    def reports_only(self, status: str, message: str, ms: float | None) -> Result:
+        goal = {"label": self.goal.label if self.goal.budget_ms else "best", "budget_ms": self.goal.budget_ms}
+        facts = {} if self.looked_up else target_facts(self.bench, None)
+        return Result(new_report(status, message, predicted_ms=ms, goal=goal, **facts), b"", None)
+
+    def trained(self, plan: Plan, ms: float | None, epochs: int, floor: Floor, seed: int) -> Result:
+        course, bench = self.course, replace(self.bench, device=None) if self.looked_up else self.bench
+        with torch.random.fork_rng([]), self.clock.stage("Training the winner") as advance:
+            torch.manual_seed(seed)
+            network, interrupted = self.family.build(plan, course.task), False
+            try:
+                with closing(course.train(network, epochs)) as shares:
+                    for share in shares:
+                        advance(share)
+            except KeyboardInterrupt:
+                interrupted = True
+        with self.clock.stage("Verifying"):
+            own = course.as_subject(course.exported(self.family, network))
+            original = course.subject or own
+            if any(not np.isfinite(output).all() for output in run_here(own.content)(own.feed)):
+                raise InputError("The winner diverged in training; search again with another --seed or more --steps.")
+            ms = ms or self.latency.by_table(own)
+            if bench.device is None:
+                times = Comparison(*(Estimate(x, x, x) for x in (ms, ms, 1)))
+            else:
+                bench.device.shape_ranges = own.shape_ranges
+                times = bench.compare(original.content, own.content, original.feed, self.goal, 2)
+            judge = (
+                course.judge
+                if course.subject
+                else Judge(own.original, run_here(own.content), course.require_targets(), None)
+            )
+            verdict = judged(self.goal, floor, own.content, own.model, times, original, bench, judge)
+        result = result_of(
+            replace(verdict, details={"predicted_ms": ms}), original, self.bench, {"interrupted": interrupted}
+        )
+        result.report |= self._as_a_search(
+            result.report, compared=course.subject is not None and bench.device is not None
+        )
+        return result
+
+    def _as_a_search(self, report: dict[str, Any], compared: bool) -> dict[str, Any]:
+        """Without a teacher on the target there is no original to speak of."""
+        if compared and report["status"] != "missed":
+            return {}
+        blank = ["original_ms", "original_interval_ms", "speedup", "speedup_interval"] * (not compared)
+        blank += ["fidelity", "fidelity_interval", "model"] * (self.course.subject is None)
+        blank += ["target"] * bool(self.looked_up)
+        ms, metric = report["latency_ms"] or report["predicted_ms"], report["metric"]
+        how = "measured" if report["latency_ms"] else f"predicted by {self.looked_up or 'the table'}, not measured"
+        message = f"The network takes {ms:.3g} ms ({how})"
+        message += f", with {metric['name']} {metric['result']:.4g}" if metric else ""
+        message += f", at fidelity {report['fidelity']:.3f}" if self.course.subject else ""
+        message += ", which misses the budget or --min-fidelity." if report["status"] == "missed" else "."
+        original = metric and self.course.subject and metric["original"]
+        return dict.fromkeys(blank) | {"message": message, "metric": metric and metric | {"original": original}}

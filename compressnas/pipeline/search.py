@@ -1,0 +1,223 @@
+"""Find an architecture under a latency budget, train it, and verify it on the target."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compressnas.devices.targets import TargetName
+from compressnas.errors import InputError
+from compressnas.files import content_key
+from compressnas.pipeline import goals, survey
+from compressnas.pipeline.bench import open_bench
+from compressnas.pipeline.course import Course
+from compressnas.pipeline.expedition import Scoring, explore
+from compressnas.pipeline.finals import Finals
+from compressnas.pipeline.progress import Clock
+from compressnas.pipeline.report import command_line
+from compressnas.pipeline.result import Result, checked_folder, publish
+from compressnas.pipeline.space_latency import SpaceLatency
+from compressnas.recovery.compute import compute_device
+from compressnas.scoring.workers import Outcome, open_workers
+from compressnas.spaces.benchmark import Benchmark
+from compressnas.spaces.catalogue import Numbers, open_space
+from compressnas.spaces.family import Family
+from compressnas.strategies.catalogue import FOR_WIDTHS, STRATEGIES, check_strategy
+from compressnas.strategies.feasible import Feasible
+from compressnas.strategies.search import BATCH, FAILED, Options, Search
+
+EPOCHS = 30
+PROBING, SCORING = 0.2, 0.85  # Shares of the time limit, and then of what is left of it.
+AIM = 0.97  # Of the budget, where T is only a regression.
+
+
+def search(
+    space: Any,
+    out: TargetName | None = None,
+    *,
+    data: Any = None,
+    teacher: Any = None,
+    budget: str | None = None,
+    min_score: float | None = None,
+    strategy: str | None = None,
+    score: str | Callable[[Any], float] | None = None,
+    evaluations: int | None = None,
+    epochs: int | None = None,
+    time_limit: str | float = "10m",
+    published: bool = False,
+    steps: int | None = None,
+    benchmark: TargetName | None = None,
+    score_column: str | None = None,
+    latency_column: str | None = None,
+    params_column: str | None = None,
+    time_column: str | None = None,
+    network: Any = None,
+    min_widths: Numbers = None,
+    max_widths: Numbers = None,
+    width_steps: Numbers = None,
+    encoding: str = "exponential",
+    surrogate: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+    candidate_timeout: str | float = "20m",
+    target: TargetName | None = None,
+    table: TargetName | None = None,
+    threads: int | None = None,
+    batch: int | None = None,
+    percentile: float | str | None = None,
+    ort_library: TargetName | None = None,
+    min_fidelity: float = 0,
+    seed: int = 0,
+    shape: Any = None,
+    preprocess: str | None = None,
+    device: str = "auto",
+    progress: bool = False,
+    started: float | None = None,
+) -> Result:
+    """The options are the command's. `score` may also be a function of an untrained network, higher being better."""
+    command = command_line(search, locals())
+    clock, floor = Clock(goals.parse_seconds(time_limit), progress, started), goals.parse_floor(min_fidelity, None)
+    goal, timeout = (
+        goals.Goal(None if budget is None else goals.parse_budget(budget)),
+        goals.parse_seconds(candidate_timeout),
+    )
+    family = open_space(space, network, min_widths, max_widths, width_steps)
+    strategy = check_strategy(strategy or ("ratio-greedy" if family.ordered else "rmi"))
+    epochs = (0 if data is None else EPOCHS) if epochs is None else epochs
+    costs = {"latency_ms": latency_column, "parameters": params_column, "training_seconds": time_column}
+    named = {name: column for name, column in costs.items() if column}
+    _check(family, strategy, encoding, {"evaluations": evaluations, "steps": steps, "workers": workers}, epochs)
+    if (score_column or named) and not benchmark:
+        raise InputError("A column is named, but no table; give --benchmark.")
+    if score_column and score:
+        raise InputError("--score and --score-column both say how to score; give one of them.")
+    folder = checked_folder(out, [data, teacher, table, benchmark])
+    needed = [own for own in (score_column, latency_column) if own]
+    listed = Benchmark(Path(benchmark).expanduser(), family, needed, list(named.values())) if benchmark else None
+    course = Course(
+        data, teacher, goals.parse_shapes(shape), preprocess, batch, goals.check_seed(seed), compute_device(device)
+    )
+    family.check(course.task)
+    if epochs or not (score_column or callable(score)):
+        course.require_targets()
+    scoring = Scoring.of(score, family, teacher is not None, published, steps)
+    journal, within = scoring.journal(family, course), listed or family
+
+    with open_bench(target, table, threads, batch, goals.parse_percentile(percentile), ort_library) as bench:
+        latency, limit = SpaceLatency(family, course, bench), goal.budget_ms or np.inf
+        run = content_key(
+            strategy, limit, min_score, evaluations, clock.limit, bench.identity, course.shapes, bench.given
+        )
+        feasible = Feasible(within)
+        if listed and latency_column:
+            feasible = Feasible(within, partial(listed.look_up, latency_column), limit)
+        elif goal.budget_ms or min_score is not None or strategy in FOR_WIDTHS:
+            with clock.stage("Measuring the latency table") as advance:
+                key = f"latency {content_key(limit, bench.identity, course.shapes, bench.given)}"
+                latency.fit(within, limit, PROBING * clock.limit, journal, key, advance)
+            least = latency(Feasible(within, latency).fastest[None])[0]
+            feasible = Feasible(within, latency, max(AIM * limit, min(least * 1.001, 1.2 * limit)))
+        finals = Finals(family, course, bench, latency, goal, clock, latency_column)
+        options = partial(
+            Options,
+            evaluations or 1000,
+            seed=seed,
+            min_score=min_score,
+            encoding=encoding,
+            surrogate=surrogate,
+            trees=scoring.recipe.trees,
+        )
+        outcomes: list[Outcome] = []
+        if not len(feasible.draw(np.random.default_rng(0), 1)):
+            found = Search(STRATEGIES["random"], feasible, options())
+        elif listed and score_column:
+            found = Search(STRATEGIES[strategy], feasible, options())
+            found.run(lambda plan: listed.look_up(score_column, plan[None])[0])
+        else:
+            with open_workers(scoring.evaluator(family, course, seed, device), workers, ray, timeout) as pool:
+                # Journalled, so that a search resumes the same way on other workers and at another hour.
+                if journal.get(f"run {run}") is None:
+                    seconds = SCORING * max(clock.left, 0.2 * clock.limit) * len(pool)
+                    journal[f"run {run}"] = {"seconds": seconds, "batch": max(BATCH, 2 * len(pool))}
+                found = Search(STRATEGIES[strategy], feasible, options(**journal.get(f"run {run}")))
+                with clock.stage(f"Searching by {strategy}") as advance:
+                    outcomes = explore(found, family, pool, journal, clock, advance)
+        result = _conclude(found, finals, not score_column and scoring.kind == "rmi", epochs, floor)
+
+    looked_up = listed is not None and score_column is not None
+    result.report["search"] |= {"strategy": strategy, "score": score_column or scoring.name}
+    result.report["search"] |= {"journal": None if looked_up else str(journal.path)}
+    result.report |= {
+        "trials": _trials(found, family, outcomes),
+        "landscape": survey.of_benchmark(listed, score_column, named)
+        if listed and score_column
+        else survey.of_trials(found, family, course.task),
+        "seed": seed,
+        "command": command,
+        "seconds": clock.summary(),
+    }
+    if folder is not None:
+        publish([result], folder)
+    return result
+
+
+def _check(family: Family, strategy: str, encoding: str, counts: dict[str, int | None], epochs: int) -> None:
+    if strategy in FOR_WIDTHS and not family.ordered:
+        raise InputError(f"--strategy {strategy} is for widths; use --space widths, or another strategy.")
+    if encoding not in ("linear", "exponential"):
+        raise InputError(f"There is no encoding '{encoding}'; use linear or exponential.")
+    for name, count in (counts | {"epochs": epochs or None}).items():
+        if count is not None and count < 1:
+            raise InputError(f"--{name} is {count}; give {int(name != 'epochs')} or more.")
+
+
+def _trials(found: Search, family: Family, outcomes: list[Outcome]) -> list[dict[str, Any]]:
+    errors = [own.get("error") for own in outcomes] + [None] * len(found.trials)
+    return [
+        {
+            "architecture": family.describe(own.plan),
+            "score": own.score if own.score > FAILED else None,
+            "latency_ms": own.latency if found.feasible.latency and np.isfinite(own.latency) else None,
+            "fits": own.fits,
+            **({"error": error} if error else {}),
+        }
+        for own, error in zip(found.trials.values(), errors, strict=False)
+    ]
+
+
+def _conclude(found: Search, finals: Finals, proxy: bool, epochs: int, floor: goals.Floor) -> Result:
+    ranking, feasible, goal, family = found.ranking(proxy), found.feasible, finals.goal, finals.family
+    best = max((own for own in found.trials.values() if own.fits), key=lambda own: own.score, default=None)
+    plan = ranking[0].plan if ranking else best.plan if best else feasible.fastest
+    ms = float(feasible.times(plan[None])[0]) if feasible.latency else None
+    if goal.budget_ms and not finals.looked_up and (ranking or not best):
+        plan, ms = finals.winner([own.plan for own in ranking], feasible.fastest)
+    if isinstance(found.space, Benchmark):
+        plan = found.space.plans[found.space.rows(plan[None])[0]]
+    trial, name = found.trials.get(found.space.key(plan)), family.describe(plan)
+    interrupted = found.notes.pop("interrupted", False)
+    if ms is not None and ms > (goal.budget_ms or np.inf):
+        message = f"The budget {goal.label} is out of reach: the least latency found is {ms:.4g} ms, by {name}."
+        result = finals.reports_only("missed", message, ms if np.isfinite(ms) else None)
+    elif best and not ranking:
+        message = f"--min-score {found.options.min_score} is out of reach: the best score found is {best.score:.4g}."
+        result = finals.reports_only("missed", message, ms)
+    elif not epochs or interrupted:
+        timed = f", predicted to take {ms:.4g} ms" if ms else ""
+        result = finals.reports_only("predicted", f"The search found {name}{timed}. It was not trained.", ms)
+    else:
+        result = finals.trained(plan, ms, epochs, floor, found.options.seed)
+    summary = {
+        "evaluations": len(found.trials),
+        "failed": sum(own.score == FAILED for own in found.trials.values()),
+        "winner_score": trial.score if trial and trial.score > FAILED else None,
+        "best_observed": best
+        and best.score > FAILED
+        and {"architecture": family.describe(best.plan), "score": best.score}
+        or None,
+    }
+    result.report |= {"architecture": name, "drawing": family.edges(plan), "search": summary | found.notes}
+    result.report["interrupted"] = interrupted or result.report.get("interrupted", False)
+    return result

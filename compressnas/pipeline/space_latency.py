@@ -1,0 +1,100 @@
+"""T for a space of architectures. A few of its networks go through the latency table, and a regression on the space's
+features carries their times to all the others, fast enough for rejection sampling."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import nnls
+
+from compressnas.errors import InputError, first_line
+from compressnas.latency import profiling
+from compressnas.latency.predictor import Predictor
+from compressnas.pipeline.bench import Bench
+from compressnas.pipeline.course import Course
+from compressnas.pipeline.prediction import predicted_ms
+from compressnas.pipeline.subject import Subject
+from compressnas.scoring.journal import Journal
+from compressnas.spaces.family import Family
+from compressnas.strategies.feasible import Feasible
+from compressnas.strategies.space import Plan, Space
+
+FEWEST_PROBES, PROBES_PER_FEATURE, MOST_PROBES = 8, 2, 80
+NEAR_BUDGET = 0.35  # The share of the probes that are drawn within the budget, where errors matter.
+
+
+class SpaceLatency:
+    def __init__(self, family: Family, course: Course, bench: Bench) -> None:
+        self._family, self._course, self._bench = family, course, bench
+        self.plans: list[list[int]] = []
+        self.times: list[float] = []
+        self._weights = np.zeros(0)
+        self._refusal: Exception | None = None
+
+    def _design(self, plans: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.ones(len(plans)), self._family.features(plans)])
+
+    def __call__(self, plans: np.ndarray) -> np.ndarray:
+        return self._design(plans) @ self._weights
+
+    def learn(self, plans: list[list[int]], times: list[float]) -> None:
+        self.plans, self.times = self.plans + plans, self.times + times
+        design = self._design(np.array(self.plans)) / np.array(self.times)[:, None]  # Relative errors.
+        scale = np.linalg.norm(design, axis=0) + 1e-30
+        # A little ridge spreads the time over the features that the probes cannot tell apart.
+        stacked = np.vstack([design / scale, 0.02 * np.eye(len(scale))])
+        self._weights = nnls(stacked, np.append(np.ones(len(design)), np.zeros(len(scale))))[0] / scale
+
+    def untrained(self, plan: Plan) -> Subject | None:
+        """None if it cannot be built."""
+        try:
+            return self._course.as_subject(
+                self._course.exported(self._family, self._family.build(plan, self._course.task))
+            )
+        except Exception as error:  # Users' code runs here.
+            self._refusal = error
+            return None
+
+    def by_table(self, subject: Subject) -> float:
+        """A device's own table gains the network's layers first."""
+        bench = self._bench
+        if bench.given is not None or bench.device is None:
+            return predicted_ms(subject, Predictor(bench.table))
+        measured, reference_ms = profiling.profile_model(bench.device, subject.model, subject.layers, subject.feed)
+        with bench.file as table:
+            profiling.record(table, measured, reference_ms)
+        return sum(ms for _, ms in measured)
+
+    def fit(
+        self, space: Space, budget: float, seconds: float, journal: Journal, key: str, advance: Callable[[float], None]
+    ) -> None:
+        """A search that resumes must draw what it drew before, so the probes are journalled."""
+        if stored := journal.get(key):
+            self.learn(*stored)
+            return
+        random, start = np.random.default_rng(0), time.monotonic()
+        anywhere = Feasible(space)
+        wanted = int(
+            np.clip(PROBES_PER_FEATURE * self._design(anywhere.draw(random, 1)).shape[1], FEWEST_PROBES, MOST_PROBES)
+        )
+        for attempt in range(3 * wanted):
+            done = max(
+                len(self.plans) / wanted, min((time.monotonic() - start) / seconds, len(self.plans) / FEWEST_PROBES)
+            )
+            if done >= 1:
+                break
+            advance(done)
+            near = Feasible(space, self, budget) if done > 1 - NEAR_BUDGET else anywhere
+            plan = (
+                near.fastest
+                if near.latency and near.fastest.tolist() not in self.plans and attempt % 2
+                else next(iter(near.draw(random, 1)), None)
+            )
+            plan = anywhere.draw(random, 1)[0] if plan is None else plan
+            if subject := self.untrained(plan):
+                self.learn([plan.tolist()], [self.by_table(subject)])
+        if not self.plans:
+            raise InputError(
+                f"No network of the space can be built and exported ({first_line(self._refusal or Exception())})."
+            )
+        journal[key] = self.plans, self.times

@@ -1,0 +1,68 @@
+"""A search's trials, and the landscape of its scores, for the report."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from compressnas.spaces.benchmark import Benchmark
+from compressnas.spaces.family import Family, Task
+from compressnas.strategies import landscape
+from compressnas.strategies.search import FAILED, Search
+from compressnas.strategies.space import Plan
+
+ENOUGH_SCORES = 20
+MAX_DOTS, MAX_COUNTED = 1500, 60
+
+
+def parameters(family: Family, plan: Plan, task: Task) -> float:
+    with suppress(Exception), torch.device("meta"):  # Users' code may not build without memory.
+        return sum(own.numel() for own in family.build(plan, task).parameters())
+    return np.nan
+
+
+def _landscape(
+    family: Family, plans: np.ndarray, scores: np.ndarray, costs: Mapping[str, np.ndarray], lookup: landscape.Lookup
+) -> dict[str, Any]:
+    fronts, random = {}, np.random.default_rng(0)
+    for name, own in costs.items():
+        if len(known := np.flatnonzero(np.isfinite(own))):
+            front = known[landscape.pareto_front(own[known], scores[known])]
+            fronts[name] = {
+                "front": [[float(own[i]), float(scores[i]), family.describe(plans[i])] for i in front],
+                "sample": np.column_stack([own, scores])[random.permutation(known)[:MAX_DOTS]].tolist(),
+            }
+    return {
+        "scores": len(scores),
+        "pareto": fronts,
+        "autocorrelation": landscape.autocorrelation(family, plans, lookup, random),
+        "fitness_distance": landscape.fitness_distance(family, plans, scores),
+        "replacements": landscape.replacements(family, plans, scores, lookup),
+    }
+
+
+def of_benchmark(table: Benchmark, score: str, costs: Mapping[str, str]) -> dict[str, Any] | None:
+    """The whole table's."""
+    if len(table.plans) < ENOUGH_SCORES:
+        return None
+    columns = {name: table.columns[column] for name, column in costs.items()}
+    return _landscape(
+        table.family, table.plans, table.columns[score], columns, lambda plans: table.look_up(score, plans)
+    )
+
+
+def of_trials(search: Search, family: Family, task: Task) -> dict[str, Any] | None:
+    trials = [own for own in search.trials.values() if own.score > FAILED]
+    if len(trials) < ENOUGH_SCORES:
+        return None
+    plans, scores = np.array([own.plan for own in trials]), np.array([own.score for own in trials])
+    counts, known = np.full(len(plans), np.nan), {own.plan.tobytes(): own.score for own in trials}
+    for index in scores.argsort()[::-1][:: -(-len(plans) // MAX_COUNTED)]:
+        counts[index] = parameters(family, plans[index], task)
+    costs = {"latency_ms": np.array([own.latency for own in trials])} if search.feasible.latency else {}
+    costs |= {"parameters": counts, "training_seconds": np.array([own.seconds for own in trials])}
+    return _landscape(
+        family, plans, scores, costs, lambda plans: np.array([known.get(own.tobytes(), np.nan) for own in plans])
+    )

@@ -1,0 +1,31 @@
+"""A text file as samples for a language model: windows of characters, each labelled with those that follow."""
+
+from pathlib import Path
+
+import numpy as np
+
+from compressnas.errors import InputError, first_line
+from compressnas.files import read_small
+from compressnas.samples.sources import LABELS, UNNAMED, Arrays
+
+WINDOW = 64
+MAX_TEXT_BYTES = 200_000_000
+
+
+class Text(Arrays):
+    """Any run of white space is one space. A character's token is its place in the vocabulary."""
+
+    def __init__(self, path: Path, vocabulary: str | None = None) -> None:
+        try:
+            text = " ".join(read_small(path, MAX_TEXT_BYTES).decode("utf-8-sig").split())
+        except UnicodeError as error:
+            raise InputError(f"{path} is not UTF-8 ({first_line(error)}); save it so.") from error
+        self.vocabulary = vocabulary or "".join(sorted(set(text)))
+        if unknown := set(text) - set(self.vocabulary):
+            raise InputError(f"{path} has {min(unknown)!r}, which the model's vocabulary lacks; remove it.")
+        coded = text.translate({ord(char): token for token, char in enumerate(self.vocabulary)})
+        tokens = np.frombuffer(coded.encode("utf-32-le", "surrogatepass"), np.int32)
+        end = max(len(tokens) - 1, 0) // WINDOW * WINDOW
+        super().__init__(
+            {UNNAMED.format(0): tokens[:end].reshape(-1, WINDOW), LABELS: tokens[1 : end + 1].reshape(-1, WINDOW)}
+        )

@@ -1,0 +1,202 @@
+"""Score candidates side by side: in processes on this machine, or on a Ray cluster."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import loky
+import numpy as np
+import torch
+from torch import nn
+
+from compressnas.errors import InputError, first_line
+from compressnas.recovery.compute import reuse_freed_memory
+from compressnas.spaces.family import Family, Task
+from compressnas.strategies.space import Plan
+
+WORKERS_PER_GPU = 4
+IDLE_SECONDS = 120  # After which a worker leaves, as it must if we were killed.
+
+Outcome = dict[str, Any]  # Its "score", which is None after an "error", and its "seconds".
+
+
+def _failure(cause: str, seconds: float) -> Outcome:
+    return {"score": None, "error": cause, "seconds": seconds}
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """All that a worker needs. Every candidate starts from the same seed, whichever worker gets it."""
+
+    family: Family
+    task: Task
+    shallow: bool
+    score: Callable[[nn.Module, torch.device], float]
+    seed: int
+    device: str
+
+    def __call__(self, plan: Plan) -> Outcome:
+        start = time.monotonic()
+        device = ("cuda" if torch.cuda.is_available() else "cpu") if self.device == "auto" else self.device
+        try:
+            torch.manual_seed(self.seed)
+            score = self.score(self.family.build(np.array(plan), self.task, self.shallow), torch.device(device))
+        except Exception as error:  # Users' code runs here, and one bad candidate must not end the search.
+            return _failure(first_line(error), time.monotonic() - start)
+        seconds = time.monotonic() - start
+        return {"score": score, "seconds": seconds} if np.isfinite(score) else _failure("it diverged", seconds)
+
+
+_installed: list[Evaluator] = []
+
+
+def _install(evaluator: Evaluator) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the search to handle.
+    _prepare(evaluator)
+
+
+def _prepare(evaluator: Evaluator) -> None:
+    torch.set_num_threads(1)
+    reuse_freed_memory()
+    _installed[:] = [evaluator]
+
+
+def _evaluate(plan: Plan | None) -> Outcome | None:
+    return None if plan is None else _installed[0](plan)
+
+
+def _prepare_and_evaluate(evaluator: Evaluator, plan: Plan) -> Outcome:
+    _prepare(evaluator)
+    return evaluator(plan)
+
+
+class _Process:
+    def __init__(self, evaluator: Evaluator, timeout: float, gpu: int | None) -> None:
+        self._evaluator, self._timeout = evaluator, timeout
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        self._environment = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": visible[gpu] if visible[0] else str(gpu)}
+        self._executor: Any = None
+
+    def __call__(self, plan: Plan) -> Outcome:
+        if self._executor is None:
+            self._executor = loky.ProcessPoolExecutor(
+                1, timeout=IDLE_SECONDS, initializer=_install, initargs=(self._evaluator,), env=self._environment
+            )
+        executor = self._executor
+        executor.submit(_evaluate, None).result()  # Starting up is not the candidate's time, nor its failure.
+        start = time.monotonic()
+        try:
+            return executor.submit(_evaluate, plan).result(self._timeout)
+        except (TimeoutError, BrokenExecutor) as error:
+            self.close()
+            cause = (
+                "it timed out" if isinstance(error, TimeoutError) else "its process died, perhaps for lack of memory"
+            )
+            return _failure(cause, time.monotonic() - start)
+
+    def close(self) -> None:
+        executor, self._executor = self._executor, None
+        if executor is not None:
+            executor.shutdown(kill_workers=True)
+
+
+class _RayTask:
+    def __init__(self, shared: Any, timeout: float, gpus: float) -> None:
+        import ray
+
+        self._shared, self._timeout = shared, timeout
+        self._remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=4)(_prepare_and_evaluate)
+
+    def __call__(self, plan: Plan) -> Outcome:
+        import ray
+
+        start, task = time.monotonic(), self._remote.remote(self._shared, plan)
+        try:
+            return ray.get(task, timeout=self._timeout)
+        except ray.exceptions.GetTimeoutError:
+            ray.cancel(task, force=True)
+            return _failure("it timed out", time.monotonic() - start)
+        except ray.exceptions.RayTaskError as error:
+            raise InputError(
+                f"A Ray worker failed ({first_line(error.cause)}); install compressnas on every node."
+            ) from error
+        except ray.exceptions.RayError as error:
+            return _failure(first_line(error), time.monotonic() - start)
+
+    def close(self) -> None:
+        pass
+
+
+class Workers:
+    def __init__(self, slots: Sequence[_Process | _RayTask]) -> None:
+        self._slots, self._threads = slots, ThreadPoolExecutor(len(slots))
+        self._free: SimpleQueue[_Process | _RayTask] = SimpleQueue()
+        self._closed = False
+        for slot in slots:
+            self._free.put(slot)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def score(self, plans: Sequence[Plan], record: Callable[[Plan, Outcome], None]) -> None:
+        """Each outcome is recorded as it arrives."""
+
+        def one(plan: Plan) -> None:
+            slot = self._free.get()
+            try:
+                outcome = slot(plan)
+                if not self._closed:  # Being stopped is no fault of the candidate's.
+                    record(plan, outcome)
+            finally:
+                self._free.put(slot)
+
+        list(self._threads.map(one, plans))
+
+    def close(self) -> None:
+        self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for slot in self._slots:
+            slot.close()
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Any]:
+    try:
+        import ray
+    except ImportError as error:
+        raise InputError("Ray is not installed; install compressnas with its `ray` extra.") from error
+    if ray.is_initialized():
+        yield ray
+        return
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise InputError(f"There is no Ray cluster at {address} ({first_line(error)}); check the address.") from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def open_workers(evaluator: Evaluator, count: int | None, address: str | None, timeout: float) -> Iterator[Workers]:
+    with ExitStack() as stack:
+        slots: list[_Process | _RayTask]
+        if address:
+            ray = stack.enter_context(_cluster(address))
+            cpus, gpus = (int(ray.cluster_resources().get(own, 0)) for own in ("CPU", "GPU"))
+            gpus *= evaluator.device != "cpu"
+            task = _RayTask(ray.put(evaluator), timeout, bool(gpus) / WORKERS_PER_GPU)
+            slots = [task] * (count or min(cpus, gpus * WORKERS_PER_GPU or cpus) or 1)
+        else:
+            gpus = torch.cuda.device_count() * (evaluator.device in ("auto", "cuda"))
+            count = count or min(loky.cpu_count(), gpus * WORKERS_PER_GPU or loky.cpu_count())
+            slots = [_Process(evaluator, timeout, index % gpus if gpus else None) for index in range(count)]
+        yield stack.enter_context(closing(Workers(slots)))

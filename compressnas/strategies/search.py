@@ -1,0 +1,121 @@
+"""Ask and tell. A strategy is a generator that yields plans and is sent their scores, higher being better.
+
+A `Search` stands between it and the caller: it scores nothing twice, keeps to the limits, and remembers the trials. Its
+course depends only on the seed and on what it is told, so telling it a journal again replays it.
+"""
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from compressnas.strategies.feasible import Feasible
+from compressnas.strategies.space import Plan
+
+Steps = Generator[np.ndarray, np.ndarray, Any]
+FAILED = -np.inf
+BATCH = 8
+MAX_IDLE = 20_000  # Requests in a row that hold nothing new.
+
+
+@dataclass(frozen=True)
+class Options:
+    evaluations: int = 1000
+    seconds: float = np.inf  # Of scoring, summed over the trials.
+    batch: int = BATCH
+    seed: int = 0
+    min_score: float | None = None  # Then the fastest plan with this score wins.
+    encoding: str = "exponential"
+    surrogate: bool = False
+    trees: int = 30
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    score: float
+    latency: float
+    fits: bool
+    seconds: float
+
+
+class Search:
+    def __init__(
+        self,
+        strategy: Callable[["Search"], Steps],
+        feasible: Feasible,
+        options: Options,
+        starts: Sequence[Plan] = (),
+    ) -> None:
+        self.space, self.feasible, self.options = feasible.space, feasible, options
+        self.random = np.random.default_rng(options.seed)
+        self.trials: dict[Hashable, Trial] = {}
+        self.favourite: Plan | None = None  # What a strategy trusts more than its best score, if that is only a proxy.
+        self.notes: dict[str, Any] = {}
+        self._seconds = 0.0
+        self._steps = self._begin(strategy, starts)
+        self._request: np.ndarray | None = next(self._steps)
+
+    def _begin(self, strategy: Callable[["Search"], Steps], starts: Sequence[Plan]) -> Steps:
+        yield np.array(starts, int).reshape(len(starts), len(self.space.sizes))
+        yield from strategy(self)
+
+    @property
+    def left(self) -> int:
+        """The evaluations that the limits still allow."""
+        by_time = (self.options.seconds - self._seconds) * max(len(self.trials), 1) / max(self._seconds, 1e-9)
+        return max(int(min(self.options.evaluations - len(self.trials), by_time)), 0)
+
+    def new(self, plans: np.ndarray, most: int) -> np.ndarray:
+        """The first few that are not scored yet, and differ from each other."""
+        found: dict[Hashable, Plan] = {}
+        for plan in plans:
+            if len(found) >= most:
+                break
+            if (key := self.space.key(plan)) not in self.trials:
+                found.setdefault(key, plan)
+        return np.array(list(found.values()), int).reshape(len(found), len(self.space.sizes))
+
+    def draw(self, count: int) -> np.ndarray:
+        """New plans within the budget. Fewer or none once the space runs out."""
+        plans = self.new(self.feasible.draw(self.random, 4 * count), count)
+        return (
+            plans if len(plans) == count else self.new(np.vstack([plans, self.feasible.draw(self.random, 2000)]), count)
+        )
+
+    def ask(self) -> list[Plan]:
+        """Plans to score side by side; none at the end."""
+        for _ in range(MAX_IDLE):
+            if self._request is None:
+                break
+            if len(self.new(self._request, 1)):
+                return list(self.new(self._request, min(self.options.batch, self.left)))
+            try:
+                self._request = self._steps.send(
+                    np.array([self.trials[self.space.key(own)].score for own in self._request])
+                )
+            except StopIteration:
+                self._request = None
+        return []
+
+    def tell(self, plans: Sequence[Plan], scores: Sequence[float], seconds: Sequence[float]) -> None:
+        times, fits = self.feasible.times(np.array(plans)), self.feasible.fits(np.array(plans))
+        for plan, score, time, fit, own in zip(plans, scores, times.tolist(), fits.tolist(), seconds, strict=True):
+            self.trials[self.space.key(plan)] = Trial(plan, score if np.isfinite(score) else FAILED, time, fit, own)
+            self._seconds += own
+
+    def run(self, score: Callable[[Plan], float]) -> "Search":
+        """For scores that are cheap to get."""
+        while plans := self.ask():
+            self.tell(plans, [score(plan) for plan in plans], [0.0] * len(plans))
+        return self
+
+    def ranking(self, proxy: bool = False) -> list[Trial]:
+        """The trials that meet the goal, the best first."""
+        least = self.options.min_score
+        found = [own for own in self.trials.values() if own.fits and own.score > FAILED]
+        if least is not None:
+            return sorted((own for own in found if own.score >= least), key=lambda own: own.latency)
+        favourite = self.trials.get(self.space.key(self.favourite)) if proxy and self.favourite is not None else None
+        return sorted(found, key=lambda own: (own is not favourite, -own.score, own.latency))
