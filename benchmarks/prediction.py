@@ -28,6 +28,9 @@ app = typer.Typer()
 TORCHVISION = "resnet34 resnext50_32x4d densenet121 googlenet squeezenet1_1 shufflenet_v2_x1_0 mobilenet_v3_small"
 TORCHVISION += " efficientnet_b0 regnet_y_400mf mnasnet1_0 convnext_tiny alexnet"
 TIMM = "mobilenetv1_100 resnet26d efficientnet_lite0 fbnetc_100 regnetx_004 seresnet18 dla34 vit_tiny_patch16_224"
+# The sweep's design was corrected on those twenty, and never on these.
+LATER = "vgg11 resnetv2_50 mobilenetv4_conv_small ghostnet_100 efficientnet_b1 tinynet_a semnasnet_100 cspresnet50"
+LATER += " densenet169 convnext_atto"
 
 
 def measured_ms(models: list[Path], feeds: list[dict]) -> np.ndarray:
@@ -84,14 +87,13 @@ def plans(models: list[Path], count: int = 40, keep: Path | None = None) -> None
                 print(json.dumps({"model": str(model), "precision": kind, **found}), flush=True)
 
 
-def _exported(folder: Path) -> list[Path]:
-    names = [*TORCHVISION.split(), *TIMM.split()]
+def _exported(folder: Path, names: list[str]) -> list[Path]:
     for name in (own for own in names if not (folder / f"{own}.onnx").exists()):
         import timm
         import torch
         import torchvision
 
-        model = timm.create_model(name) if name in TIMM.split() else torchvision.models.get_model(name)
+        model = torchvision.models.get_model(name) if name in TORCHVISION.split() else timm.create_model(name)
         for part in model.modules():  # Fresh statistics keep the activations away from denormal numbers.
             if isinstance(part, torch.nn.BatchNorm2d):
                 part.momentum = 1.0
@@ -102,9 +104,10 @@ def _exported(folder: Path) -> list[Path]:
 
 
 @app.command()
-def networks(table: Path, folder: Path) -> None:
+def networks(table: Path, folder: Path, later: bool = False) -> None:
     folder.mkdir(exist_ok=True)
-    files, image = _exported(folder), np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+    names = LATER.split() if later else [*TORCHVISION.split(), *TIMM.split()]
+    files, image = _exported(folder, names), np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
     truth, predicted = measured_ms(files, [{session(own).get_inputs()[0].name: image} for own in files]), []
     for file, ms in zip(files, truth, strict=True):
         try:

@@ -108,5 +108,8 @@ def test_budgets_as_people_type_them(text):
 
 
 def test_timing_a_model_does_not_import_torch(digits):
-    script = "import sys, compressnas; compressnas.measure(sys.argv[1]); assert 'torch' not in sys.modules"
+    script = "import sys, compressnas; compressnas.measure(sys.argv[1]); compressnas.export(sys.argv[1]); "
+    script += (
+        "compressnas.predict(sys.argv[1], table='amd-epyc-zen3'); assert not {'torch', 'scipy'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", script, digits / "model.onnx"], check=True)

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from scipy.optimize import nnls
 
 from compressnas.devices.base import Identity, Kernel
 from compressnas.devices.onnx_runtime import OnnxRuntime
 from compressnas.devices.opening import open_device
 from compressnas.latency import profiling, timing
-from compressnas.latency.predictor import Predictor
+from compressnas.latency.predictor import TERMS, Predictor, non_negative_fit
 from compressnas.latency.table import Signature, Table, TableFile, read_table
 from compressnas.pipeline.bench import Bench
 from compressnas.pipeline.coverage import cover
@@ -38,6 +39,12 @@ def test_unmeasured_widths_follow_the_staircase_and_distant_layers_are_not_guess
     assert predictor.layer_ms(conv(64, 64)._replace(precision="int8")) is None
 
 
+def test_the_non_negative_fit_agrees_with_scipy(random):
+    for _ in range(50):
+        design, target = random.normal(size=(12, TERMS)), random.normal(size=12)
+        np.testing.assert_allclose(non_negative_fit(design, target), nnls(design, target)[0], atol=1e-8)
+
+
 def test_two_runs_extend_one_table_and_repeats_give_a_spread(tmp_path):
     files = [TableFile(IDENTITY, tmp_path / "table.json") for _ in range(2)]
     for file, ms in zip(files * 2, (1.0, 2.0, 3.0, 6.0), strict=True):
@@ -52,6 +59,8 @@ def test_entries_are_scaled_against_drift():
     profiling.record(table, [(conv(8, 8), 1.0)], reference_ms=0.5)
     profiling.record(table, [(conv(8, 16), 4.0)], reference_ms=1.0)
     assert [entry.ms for entry in table.entries] == [1, 2]
+    profiling.record(table, [(conv(8, 24), 1.5)], reference_ms=0.25)
+    assert [entry.ms for entry in table.entries] == [0.5, 1, 1.5]
 
 
 def test_conversions_are_charged_to_the_layer_that_needs_them():

@@ -91,8 +91,8 @@ class Device(ABC):
         """Milliseconds as [round, job]. The jobs take turns, so that drift touches them alike."""
 
     @abstractmethod
-    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], np.ndarray]:
-        """The job's kernels in order, and a few rounds of `time` for the job and the reference."""
+    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], list[np.ndarray]]:
+        """The job's kernels in order, and some times of the job and of the reference, each running alone."""
 
     def engine(self, model: bytes, feed: Feed) -> Engine | None:
         """What ships beside the ONNX file."""

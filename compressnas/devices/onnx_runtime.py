@@ -11,7 +11,7 @@ from compressnas.devices.agent import Sessions
 from compressnas.devices.base import Device, Identity, Job, Kernel, Runner
 from compressnas.devices.board import Board
 from compressnas.devices.remote import RemoteSessions
-from compressnas.errors import ModelRefused, TargetError, first_line
+from compressnas.errors import InputError, ModelRefused, TargetError, first_line
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed
 
 CPU = "CPUExecutionProvider"
@@ -44,6 +44,8 @@ class OnnxRuntime(Device):
     def _failing(self, action: str, kind: type[TargetError] = TargetError) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except RUNTIME_ERRORS as error:
             raise kind(f"{self.board.transport.name} could not {action}: {first_line(error)}") from error
 
@@ -83,11 +85,12 @@ class OnnxRuntime(Device):
         with self._warmed(jobs) as slots:
             return self.board.steadily(lambda: self._rounds(slots, seconds))
 
-    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], np.ndarray]:
-        def take() -> tuple[list[Kernel], np.ndarray]:
+    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], list[np.ndarray]]:
+        def take() -> tuple[list[Kernel], list[np.ndarray]]:
             with self._warmed([job, reference], profiled=True) as slots:
                 runs = len(self._rounds(slots[:1], 0))
-                return _kernels(self._sessions.end_profile(slots[0]), runs), self._rounds(slots, PROFILED_SECONDS)
+                kernels = _kernels(self._sessions.end_profile(slots[0]), runs)
+                return kernels, [self._rounds([slot], PROFILED_SECONDS)[:, 0] for slot in slots]
 
         return self.board.steadily(take)
 

@@ -117,11 +117,11 @@ class TensorRt(Device):
         count = min(map(len, times))
         return np.stack([own[np.linspace(0, len(own) - 1, count).astype(int)] for own in times], axis=1)
 
-    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], np.ndarray]:
+    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], list[np.ndarray]]:
         build = self._build(*job)
         layers = self.board.steadily(lambda: self._builder.layers(build, job[1]))
         kernels = [Kernel(name, "ReorderInput" * name.startswith("Reformatting"), ms) for name, ms in layers]
-        return kernels, self.time([job, reference], PROFILED_SECONDS)
+        return kernels, list(self.time([job, reference], PROFILED_SECONDS).T)
 
     def engine(self, model: bytes, feed: Feed) -> Engine:
         build = self._build(model, feed)

@@ -59,4 +59,6 @@ class Builder:
     def model(self, *outputs: str) -> onnx.ModelProto:
         ends = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
         graph = helper.make_graph(self._nodes, "built", self._inputs, ends, self._constants)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self._opset)], ir_version=8)
+        return helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", self._opset)], ir_version=8 + (self._opset > 18)
+        )

@@ -7,7 +7,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from compressnas.graph.nodes import CONVOLUTIONS, RECURRENT, attribute, operator, reads, subgraphs, weight
+from compressnas.graph.nodes import CONVOLUTIONS, RECURRENT, ancestors, attribute, operator, reads, subgraphs, weight
 from compressnas.graph.runtime import Trace
 from compressnas.latency.table import Signature
 
@@ -71,7 +71,8 @@ def _weighted(node: ir.Node, seen: Trace) -> Layer:
         grouping = "" if groups == 1 else " depthwise" if groups == inputs.size else " grouped"
         grouping += " dilated" * (max(attribute(node, "dilations", [1])) > 1)
         # A runtime has other kernels for the few channels of an image.
-        grouping += " stem" * (groups == 1 and inputs.size <= 4)
+        if groups == 1 and inputs.size <= 4 and not any(weight(own) is not None for own in ancestors([x])):
+            grouping += " stem"
         name = convolution_name(node.op_type, kernel, tuple(attribute(node, "strides", [1] * len(kernel))), grouping)
         if groups > 1:
             inputs = extent(w, 1) if node.op_type == "Conv" else Extent(inputs.size // groups)
@@ -95,9 +96,14 @@ def layers_of(model: ir.Model, seen: Trace) -> list[Layer]:
     layers: list[Layer] = []
     home: dict[ir.Node, int] = {}
     waiting: list[str] = []
+    from_shapes: set[ir.Node] = set()
     for node in model.graph:
         sources = [home[value.producer()] for value in reads(node) if value.producer() in home]
         arithmetic_on_sizes = all(v.name in seen.small and v.name not in seen.floats for v in node.outputs)
+        computed = [value.producer() for value in reads(node) if value.const_value is None]
+        if operator(node) == "Shape" or from_shapes.issuperset(computed):
+            from_shapes.add(node)
+            arithmetic_on_sizes = all(value.name in seen.small for value in node.outputs)
         if operator(node) in _FREE or (arithmetic_on_sizes and operator(node) not in ("TopK", "NonMaxSuppression")):
             if not layers:
                 waiting.append(node.name)

@@ -8,7 +8,6 @@ from collections import defaultdict
 from functools import cache
 
 import numpy as np
-from scipy.optimize import nnls
 
 from compressnas.graph.nodes import RECURRENT
 from compressnas.latency.table import Signature, Table
@@ -17,6 +16,7 @@ TERMS, WRITTEN = 6, 2
 NEIGHBOURS, COST_ENTRIES = 60, 8
 NEAR, MISALIGNED = 1.0, 6.0  # Distances, in squared logarithms of the sizes.
 MAX_EXTRAPOLATION = 12  # In work, beyond the measured range of a kind. Further out, a layer is not covered.
+_SUBSETS = np.array(list(np.ndindex(*[2] * TERMS)), bool)
 
 
 def terms(
@@ -31,6 +31,14 @@ def terms(
         inputs * outputs,
         written * outputs * recurrent,
     ]
+
+
+def non_negative_fit(design: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Least squares on every subset of the few terms. Importing SciPy's solver would take half of `predict`'s time."""
+    grams = design.T @ design * _SUBSETS[:, :, None] * _SUBSETS[:, None] + np.eye(TERMS) * (~_SUBSETS[:, None] + 1e-12)
+    moments = target @ design * _SUBSETS
+    fits = np.linalg.solve(grams, moments[..., None])[..., 0]
+    return fits[np.where((fits >= 0).all(1), (fits * moments).sum(1), -1).argmax()]
 
 
 def is_recurrent(kind: str) -> bool:
@@ -93,7 +101,7 @@ class Predictor:
         scale = np.linalg.norm(design, axis=0) + 1e-30
         # Where the entries cannot tell the terms apart, the time is taken to follow the work.
         doubt = np.diag([0.02, 0.0, 0.01, 0.01, 0.02, 0.0])
-        fitted = nnls(np.vstack([design / scale, doubt]), np.append(ms * weights, np.zeros(TERMS)))[0] / scale
+        fitted = non_negative_fit(np.vstack([design / scale, doubt]), np.append(ms * weights, np.zeros(TERMS))) / scale
         return fitted, float(distance[0])
 
     def _fused_cost(self, fused: tuple[str, ...], precision: str) -> float | None:

@@ -18,7 +18,7 @@ from compressnas.latency.table import Signature, Table, TableFile
 from compressnas.latency.timing import quiet_rounds
 
 CANDIDATE_STEPS = (1, 2, 4, 8, 16, 32)
-STEP_TOLERANCE = 1.1
+STEP_TOLERANCE, NOTICED_DRIFT = 1.1, 1.12
 _TAG = re.compile(r"@(\d+)@")
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "ReorderInput", "ReorderOutput")
 
@@ -59,8 +59,8 @@ def profile_variant(
     device: Device, job: Job, signatures: Sequence[Signature], converted: Sequence[bool]
 ) -> tuple[list[tuple[Signature, float]], float]:
     """The layers' times, which sum to the end-to-end time, and the reference's time beside them."""
-    kernels, rounds = device.profile(job, reference())
-    total, reference_ms = np.median(quiet_rounds(rounds), axis=0)
+    kernels, taken = device.profile(job, reference())
+    total, reference_ms = (np.median(quiet_rounds(own[:, None])) for own in taken)
     times = layer_times(kernels, converted)
     return list(zip(signatures, (times * total / max(times.sum(), 1e-9)).tolist(), strict=True)), float(reference_ms)
 
@@ -75,8 +75,11 @@ def profile_model(
 
 
 def record(table: Table, measured: Sequence[tuple[Signature, float]], reference_ms: float) -> None:
-    table.reference_ms = table.reference_ms or reference_ms
-    table.add((signature, ms * table.reference_ms / reference_ms) for signature, ms in measured)
+    """The table keeps to the device at its quickest. A drift within the reference's own noise is left alone."""
+    drift = reference_ms / (table.reference_ms or reference_ms)
+    if table.reference_ms is None or drift < 1 / NOTICED_DRIFT:
+        table.entries, table.reference_ms = [entry.scaled(drift) for entry in table.entries], reference_ms
+    table.add((signature, ms / drift if drift > NOTICED_DRIFT else ms) for signature, ms in measured)
 
 
 def _add_stack(add: Builder, family: str, width: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import onnx
 
 from compressnas.graph.builder import Builder, filler
 
-OPSET = 17
+OPSETS = (17, 20)  # Gelu is one operator in the later. A runtime that lacks it skips those networks.
 ACTIVATIONS = ("Relu", "Relu", "Relu", "Clip", "SiLU", "HardSwish")
 RARE_ACTIVATIONS = ("LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh", "Elu", "PRelu", "GELU", "Softplus")
-STEMS = ((3, 2), (3, 2), (3, 2), (7, 2), (7, 2), (3, 1), (4, 4), (5, 2), (5, 1), (11, 4), (6, 2))
+STEMS = ((3, 2), (3, 2), (3, 2), (7, 2), (7, 2), (3, 1), (4, 4), (5, 2), (5, 1), (11, 4), (6, 2), (7, 1))
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class Map:
 class Draft:
     def __init__(self, seed: int, batch: int) -> None:
         self.batch = batch
-        self.add, self._random = Builder(OPSET), np.random.default_rng(seed)
+        self._random = np.random.default_rng(seed)
+        self._opset = self.pick(OPSETS)
+        self.add = Builder(self._opset)
         self.activation = self.pick(RARE_ACTIVATIONS if self.chance(0.1) else ACTIVATIONS)
         self.step = self.pick((16, 16, 16, 8, 8, 8, 4, 2))
 
@@ -44,6 +47,8 @@ class Draft:
         add, kind = self.add, kind or self.activation
         if kind == "SiLU":
             return add("Mul", x, add("Sigmoid", x))
+        if kind == "GELU" and self._opset >= 20:
+            return add("Gelu", x)
         if kind == "GELU":
             return add("Mul", add("Mul", x, add("Add", add("Erf", add("Div", x, 2**0.5)), 1.0)), 0.5)
         return add(kind, x, *{"Clip": (0.0, 6.0), "PRelu": (0.2,)}.get(kind, ()))
@@ -79,6 +84,11 @@ class Draft:
         squeezed = self.conv(pooled, max(x.channels // self.pick((4, 4, 16, 24)), 4))
         gate = self.conv(squeezed, x.channels, act=self.pick(("Sigmoid", "HardSigmoid")))
         return Map(self.add("Mul", x.name, gate.name), x.channels, x.side)
+
+    def mean(self, x: str, axes: list[int], keepdims: int) -> str:
+        if self._opset >= 18:
+            return self.add("ReduceMean", x, axes, keepdims=keepdims)
+        return self.add("ReduceMean", x, axes=axes, keepdims=keepdims)
 
     def normalise(self, x: Map) -> Map:
         ones = np.ones(x.channels, np.float32)
@@ -200,8 +210,8 @@ def _classifier(net: Draft) -> list[str]:
             add("Resize", x.name, "", np.array([1, 1, share, share], np.float32), mode="linear"), 3, int(side * share)
         )
     k, stride = net.pick(STEMS) if side > 64 else (3, 1)
-    x = net.conv(x, net.width(32, 2.5), k, stride)
-    x = net.pool(x, "MaxPool", 3, 2) if k == 7 else x
+    x = net.conv(x, net.width(32, 2.5) if stride > 1 or side < 100 else net.width(16, 1.5), k, stride)
+    x = net.pool(x, "MaxPool", 3, 2) if k == 7 and stride > 1 else x
     scale, ends = net.pick((0.35, 0.5, 0.7, 1, 1, 1.4)), []
     for stage in range(6):
         for repeat in range(net.pick((1, 2, 2, 3)) if x.side < 100 else 1):
@@ -213,7 +223,7 @@ def _classifier(net: Draft) -> list[str]:
         if x.side < 12:
             break
     x = net.conv(x, net.width(1200, 1.7)) if net.chance(0.5) else x
-    pooled = add("GlobalAveragePool", x.name) if net.chance(0.8) else add("ReduceMean", x.name, axes=[2, 3], keepdims=0)
+    pooled = add("GlobalAveragePool", x.name) if net.chance(0.8) else net.mean(x.name, [2, 3], 0)
     y, inputs = add("Flatten", pooled), x.channels
     hidden = [4096, 4096] if net.chance(0.03) else [net.width(1000, 2)] * net.chance(0.3)
     for outputs in (*hidden, net.pick((10, 100, 1000, 1000))):
@@ -255,8 +265,34 @@ def _recurrent(net: Draft) -> list[str]:
     return [net.dense(x, width, net.width(200, 5))]
 
 
+def _oddments(net: Draft) -> list[str]:
+    """The rarer layers, each after a small convolution."""
+    add, side = net.add, net.pick((7, 14, 28, 56))
+    width = 8 * net.width(400 / side, 2)
+    x, ones = Map(add.input(filler(net.batch, 16, side, side, fan=1)), 16, side), np.ones(width, np.float32)
+    pools = [(kind, *own) for kind in ("AveragePool", "MaxPool") for own in ((1, 1), (2, 2), (3, 2), (2, 1), (5, 1))]
+    makers: list[Callable[[Map], str]] = [partial(lambda own, y: net.pool(y, *own).name, own) for own in pools]
+    makers += [partial(lambda own, y: net.activate(y.name, own), own) for own in (*RARE_ACTIVATIONS, "SiLU")]
+    makers += [
+        lambda y: add("Add", *add.several(2, "Split", y.name, [width // 2] * 2, axis=1)[::-1]),
+        lambda y: add("Concat", *add.several(2, "Split", y.name, [width // 2] * 2, axis=1)[::-1], axis=1),
+        lambda y: add("Pad", y.name, [0, 0, 0, 0, 0, 0, 1, 1]),
+        lambda y: add("Transpose", y.name, perm=[0, 1, 3, 2]),
+        lambda y: add("InstanceNormalization", y.name, ones, ones),
+        lambda y: add("Div", add("Sub", y.name, 0.1), 2.0),
+        lambda y: add("Div", y.name, add("Sqrt", add("Add", net.mean(add("Pow", y.name, 2.0), [1], 1), 1.0))),
+        lambda y: add("Softmax", y.name, axis=1),
+        lambda y: add("LRN", y.name, size=5),
+        lambda y: add("DepthToSpace", y.name, blocksize=2),
+        lambda y: add("GlobalMaxPool", y.name),
+        lambda y: add("Expand", add("GlobalAveragePool", y.name), [1, 1, side, side]),
+        lambda y: net.normalise(y).name,
+    ]
+    return [add("GlobalAveragePool", net.pick(makers)(net.conv(x, width, act=False))) for _ in range(16)]
+
+
 def network(number: int, batch: int = 1) -> onnx.ModelProto:
     """The same number always gives the same network."""
     net = Draft(number, batch)
-    family = _transformer if number % 29 == 7 else _recurrent if number % 11 == 4 else _classifier
+    family = {2: _oddments, 4: _recurrent, 7: _transformer, 12: _oddments}.get(number % 19, _classifier)
     return net.add.model(*family(net))

@@ -32,6 +32,9 @@ class Entry(NamedTuple):
     spread_ms: NonNegativeFloat  # The standard deviation of its measurements.
     measurements: PositiveInt
 
+    def scaled(self, factor: float) -> "Entry":
+        return self._replace(ms=round(self.ms * factor, 6), spread_ms=round(self.spread_ms * factor, 6))
+
 
 class Table(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
@@ -52,11 +55,7 @@ class Table(BaseModel):
         self.reference_ms = self.reference_ms or other.reference_ms
         scale = self.reference_ms / other.reference_ms if self.reference_ms and other.reference_ms else 1
         known = set(self.entries)  # Merging a table twice must not count its measurements twice.
-        scaled = (
-            own._replace(ms=round(own.ms * scale, 6), spread_ms=round(own.spread_ms * scale, 6))
-            for own in other.entries
-        )
-        self._pool(entry for entry in scaled if entry not in known)
+        self._pool(own for entry in other.entries if (own := entry.scaled(scale)) not in known)
         self.width_steps, self.staircase = other.width_steps | self.width_steps, self.staircase or other.staircase
         self.variants |= {key: max(count, self.variants.get(key, 0)) for key, count in other.variants.items()}
 

@@ -79,16 +79,18 @@ class Result:
         return Network(nodes.copy(self.float_model), baked_batch=self.baked_batch)
 
 
-def _is_our_report(path: Path) -> bool:
+def _status(folder: Path) -> str | None:
+    """None unless the folder has a report of ours."""
     try:
-        return json.loads(path.read_bytes())["tool"] == TOOL
+        report = json.loads((folder / "report.json").read_bytes())
+        return report["status"] if report["tool"] == TOOL else None
     except (OSError, ValueError, KeyError, TypeError):
-        return False
+        return None
 
 
 def _foreign(folder: Path, retiring: bool = False) -> Path | None:
     """The first thing in a folder that no run of ours left there."""
-    signed = retiring or _is_our_report(folder / "report.json")
+    signed = retiring or _status(folder) is not None
     for entry in sorted(folder.iterdir()):
         if entry.name in _LITTER or entry.name.startswith(_STAGING) or (signed and entry.name in _FILES):
             continue
@@ -171,11 +173,12 @@ def _retire(folder: Path, discarded: Path) -> None:
     earlier = [
         e for e in folder.iterdir() if e != previous and e.name not in _LITTER and not e.name.startswith(_STAGING)
     ]
-    if not earlier:
-        return
     # The report moves last. Without one, `previous` holds the first part of this very result.
-    if (previous / "report.json").exists() and _foreign(previous) is None:
-        previous.rename(discarded)
-    previous.mkdir(exist_ok=True)
+    if earlier and _status(previous) and _foreign(previous) is None:
+        if _status(folder) == "met" and {entry.name for entry in earlier} <= {"report.json", "report.html"}:
+            previous = discarded  # Reports whose model never arrived do not displace a whole result.
+        else:
+            previous.rename(discarded)
     for entry in sorted(earlier, key=_arrival, reverse=True):
+        previous.mkdir(exist_ok=True)
         entry.rename(previous / entry.name)

@@ -5,12 +5,11 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnx_ir as ir
 
-from compressnas.channels.coupling import Coupling, couple
 from compressnas.errors import InputError, first_line
 from compressnas.files import content_key
 from compressnas.graph.canonical import canonicalise
@@ -21,6 +20,9 @@ from compressnas.graph.storage import check_limits, from_bytes, read_model
 from compressnas.latency.layers import Layer, layers_of
 from compressnas.samples.dataset import Samples, open_arrays, open_source
 from compressnas.samples.images import parse_preprocess
+
+if TYPE_CHECKING:
+    from compressnas.channels.coupling import Coupling
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pickle", ".safetensors", ".tar")
 _QUANTISED = re.compile(r"Quantize|QLinear|Integer$|QGemm|NBits")
@@ -52,7 +54,9 @@ class Subject:
         return layers_of(self.model, self.seen)
 
     @cached_property
-    def coupling(self) -> Coupling:
+    def coupling(self) -> "Coupling":
+        from compressnas.channels.coupling import couple  # It brings SciPy, which timing a model need not wait for.
+
         return couple(self.model, self.seen, self.interface.states)
 
     @property

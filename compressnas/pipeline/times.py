@@ -6,8 +6,10 @@ from typing import Any
 from compressnas.devices.opening import open_device
 from compressnas.devices.targets import TargetName
 from compressnas.latency import timing
+from compressnas.latency.predictor import Predictor
 from compressnas.latency.table import TableFile, read_table
 from compressnas.pipeline.goals import parse_percentile, parse_shapes
+from compressnas.pipeline.prediction import predicted_ms
 from compressnas.pipeline.subject import load_subject
 
 
@@ -42,9 +44,6 @@ def predict(
     preprocess: str | None = None,
 ) -> list[dict[str, Any]]:
     """Each model's latency by a table, by default this machine's cached one."""
-    from compressnas.latency.predictor import Predictor
-    from compressnas.pipeline.prediction import predicted_ms
-
     if table is None:
         with open_device("local", batch=batch) as device:
             entries = TableFile(device.identity).table

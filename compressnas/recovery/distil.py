@@ -18,8 +18,9 @@ from compressnas.execution.network import Values
 from compressnas.graph.nodes import operator, weight
 from compressnas.recovery.augment import Augmenter
 from compressnas.recovery.compute import mixed_precision
-from compressnas.recovery.heads import Head
+from compressnas.recovery.heads import SCALES, Head
 from compressnas.recovery.optimiser import Optimiser
+from compressnas.recovery.refit import rescale_scores
 from compressnas.recovery.student import Student
 from compressnas.recovery.teacher import Teacher
 from compressnas.samples.dataset import Batch
@@ -103,8 +104,10 @@ class Distiller:
         shape = self._teacher.seen.shapes[head.value]
         per_class = len(self._teacher.samples.fit) * math.prod(shape) / shape[head.class_axis] ** 2
         trust = min(per_class / SAMPLES_PER_CLASS, 1)
-        gap = ours.float() - theirs.float()
-        spread = (gap - gap.mean(head.class_axis, keepdim=True)).square().mean() / head.variance
+        own, wanted = (x.float() - x.float().mean(head.class_axis, keepdim=True) for x in (ours, theirs))
+        # At their best scale, or least squares would spend its steps on making the student less sure.
+        scale = ((own * wanted).sum() / (own.square().sum() + 1e-12)).detach().clamp(0.5, 2)
+        spread = (scale * own - wanted).square().mean() / head.variance
         return trust * head.divergence(ours, theirs) + (1 - trust) * spread
 
     def _label_loss(self, ours: Values, batch: Batch) -> Tensor | float:
@@ -170,8 +173,9 @@ class Distiller:
             self._held.append((self._network.start(batch.feed), teacher.network.run(batch.feed)))
             if sum(x.nbytes for pair in self._held for values in pair for x in values.values()) > HELD_OUT_BYTES:
                 break
-        losses = [float(teacher.divergence(self._network.advance(dict(x)), y)) for x, y in self._held]
-        return float(np.nan_to_num(np.mean(losses), nan=math.inf, posinf=math.inf))
+        # Class scores are rescaled at the end, so each checkpoint is judged at its best scale.
+        curves = [teacher.by_scale(self._network.advance(dict(x)), y, SCALES[8:33:3]) for x, y in self._held]
+        return float(torch.stack(curves).mean(0).amin(1).sum().nan_to_num(math.inf, math.inf))
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self._network.state_dict().items()}
@@ -186,10 +190,11 @@ class Distiller:
         finally:  # After Ctrl-C too.
             self._network.load_state_dict(self._kept)
             self._network.store()
+            rescale_scores(self._student, self._teacher)
 
     def _train(self, began: float, seconds: float, held: int, advance: Callable[[float], None]) -> None:
         best = self._held_out_loss(held)
-        end = began + seconds - (time.monotonic() - began)
+        end = began + seconds - 2 * (time.monotonic() - began)  # For the last check, and the rescaling.
         optimiser = Optimiser(self._network.parameters())
         rate = self._find_rate(optimiser, began + seconds / 2)
         start, most = time.monotonic(), MAX_EPOCHS * len(self._teacher.samples.fit) / self._batch_size

@@ -35,9 +35,10 @@ class Head:
         ours, theirs = ((x / self.temperature).log_softmax(self.class_axis) for x in (student, teacher))
         return 2 * (theirs.exp() * (theirs - ours)).sum(self.class_axis).mean()
 
-    def by_scale(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """The divergence at each of `SCALES` times the student's class scores, which changes none of its answers."""
-        scales = SCALES if self.class_axis is not None else torch.ones_like(SCALES)
+    def by_scale(self, student: Tensor, teacher: Tensor, scales: Tensor = SCALES) -> Tensor:
+        """The divergence at each of `scales` times the student's class scores, which changes none of its answers."""
+        if self.class_axis is None:
+            return self.divergence(student, teacher).cpu().expand(len(scales))
         return torch.stack([self.divergence(student * scale, teacher) for scale in scales.tolist()]).cpu()
 
     def probe(self, teacher: Tensor, samples: int, random: torch.Generator) -> Tensor:

@@ -159,7 +159,7 @@ class Refit:
             for node in (step.node, *([self._layers[index].output.producer()] if aim else [])):
                 self._network.reload(node)
             advance(index / len(self._network.steps))
-        _rescale_scores(self._student, self._teacher)
+        rescale_scores(self._student, self._teacher)
 
     def _cursors(self, samples: int, size: int) -> Iterator[_Cursor]:
         fit = self._teacher.samples.fit[:samples]
@@ -238,7 +238,7 @@ class Refit:
 
 
 @torch.no_grad()
-def _rescale_scores(student: Student, teacher: Teacher) -> None:
+def rescale_scores(student: Student, teacher: Teacher) -> None:
     """Least squares shrinks class scores, and a smaller image changes their scale. Restore their confidence."""
     values = {value.name: value for node in student.model.graph for value in node.outputs}
     layers = [producing_layer(values[head.value]) if head.class_axis is not None else None for head in teacher.heads]

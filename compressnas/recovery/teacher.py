@@ -13,7 +13,7 @@ from compressnas.errors import InputError
 from compressnas.execution.network import Network, Values, to_tensor
 from compressnas.graph.runtime import RUNTIME_ERRORS, Trace
 from compressnas.graph.structure import learned_outputs
-from compressnas.recovery.heads import Head, class_axis, final_softmax, softening, variance_across
+from compressnas.recovery.heads import SCALES, Head, class_axis, final_softmax, softening, variance_across
 from compressnas.samples.dataset import Batch, Samples
 
 BATCH_BYTES = 320e6  # Of all of a batch's activations; a backward pass needs about three times as much.
@@ -98,9 +98,9 @@ class Teacher:
     def divergence(self, student: Values, teacher: Values) -> torch.Tensor:
         return torch.stack([head.divergence(student[head.value], teacher[head.value]) for head in self.heads]).sum()
 
-    def by_scale(self, student: Values, teacher: Values) -> torch.Tensor:
+    def by_scale(self, student: Values, teacher: Values, scales: torch.Tensor = SCALES) -> torch.Tensor:
         """[head, scale]"""
-        return torch.stack([head.by_scale(student[head.value], teacher[head.value]) for head in self.heads])
+        return torch.stack([head.by_scale(student[head.value], teacher[head.value], scales) for head in self.heads])
 
 
 def _before_softmax(value: ir.Value) -> ir.Value:

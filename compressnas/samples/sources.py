@@ -4,7 +4,6 @@ import shutil
 import struct
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -149,5 +148,5 @@ def stored_arrays(path: Path) -> dict[str, StoredArray]:
             }
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
+    except Exception as error:  # A damaged header fails in NumPy's parser, in zipfile or in zlib, each its own way.
         raise InputError(f"{path} is not a whole .npz or .npy file ({first_line(error)}); save it again.") from error

@@ -33,7 +33,7 @@ class Block(nn.Module):
 class Chain(Family):
     takes = "images"
     published = Recipe(samples=128, steps=350, rate=0.025, decay=3e-4, cosine=True, trees=140)
-    quick = Recipe(steps=20, rate=0.05, decay=3e-4, cosine=True, trees=140, side=64)
+    quick = Recipe(samples=16, steps=30, rate=0.05, decay=3e-4, cosine=True, trees=140, side=64)
 
     def __init__(self) -> None:
         super().__init__([len(BLOCKS)] * DEPTH * len(WIDTHS))

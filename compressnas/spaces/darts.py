@@ -86,7 +86,7 @@ class Darts(Family):
 
     takes = "images"
     published = Recipe(samples=128, steps=250, rate=0.025, decay=3e-4, trees=98)
-    quick = Recipe(steps=30, rate=0.05, decay=3e-4, trees=98, side=16, shallow=True)
+    quick = Recipe(samples=16, steps=40, rate=0.05, decay=3e-4, trees=98, side=16, shallow=True)
 
     def __init__(self) -> None:
         super().__init__([size for pairs in PAIRS for size in (len(pairs), len(OPERATIONS), len(OPERATIONS))])

@@ -73,7 +73,7 @@ class Network(nn.Module):
 
 class Macro(Family):
     takes = "images"
-    quick = Recipe(steps=25, rate=0.05)
+    quick = Recipe(samples=16, steps=40, rate=0.05)
 
     def __init__(self, depth: int = 6) -> None:
         sizes, self.anchors, links = list[int](), list[int](), dict[int, int]()

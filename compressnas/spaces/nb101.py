@@ -107,7 +107,7 @@ class Cell(nn.Module):
 
 class Nb101(Family):
     takes, columns = "images", ("adjacency", "ops")
-    quick = Recipe(steps=25, side=16, shallow=True)
+    quick = Recipe(samples=16, steps=50, side=16, shallow=True)
 
     def __init__(self) -> None:
         super().__init__([2] * _EDGES + [len(OPERATIONS)] * (VERTICES - 2))

@@ -15,7 +15,7 @@ from compressnas.strategies.space import Plan
 OPERATIONS = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
 NONE, SKIP, CONV_1, CONV_3, POOL = range(5)
 EDGES = ((0, 1), (0, 2), (1, 2), (0, 3), (1, 3), (2, 3))
-WIDTHS, CELLS = (16, 32, 64), 5
+WIDTHS, CELLS, SHALLOW_CELLS = (16, 32, 64), 5, 2
 _NOTATION = "|{}~0|+|{}~0|{}~1|+|{}~0|{}~1|{}~2|"
 _PATTERN = re.compile(re.escape(_NOTATION).replace(r"\{\}", r"(\w+)"))
 
@@ -74,8 +74,7 @@ class Reduction(nn.Module):
 class Nb201(Family):
     takes = "images"
     published = Recipe(steps=150)
-    quick = Recipe(steps=40, side=16, shallow=True)
-    shallow_cells = 2
+    quick = Recipe(samples=16, steps=70, side=16, shallow=True)
 
     def __init__(self) -> None:
         super().__init__([len(OPERATIONS)] * len(EDGES))
@@ -110,5 +109,5 @@ class Nb201(Family):
         layers: list[nn.Module] = [conv_bn(task.shape[0], WIDTHS[0], 3)]
         for stage, width in enumerate(WIDTHS):
             layers += [Reduction(width // 2, width)] if stage else []
-            layers += [Cell(live(plan[None])[0], width) for _ in range(self.shallow_cells if shallow else CELLS)]
+            layers += [Cell(live(plan[None])[0], width) for _ in range(SHALLOW_CELLS if shallow else CELLS)]
         return nn.Sequential(*layers, nn.BatchNorm2d(WIDTHS[-1]), nn.ReLU(), head(WIDTHS[-1], task.classes))

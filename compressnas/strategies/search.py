@@ -102,7 +102,9 @@ class Search:
     def tell(self, plans: Sequence[Plan], scores: Sequence[float], seconds: Sequence[float]) -> None:
         times, fits = self.feasible.times(np.array(plans)), self.feasible.fits(np.array(plans))
         for plan, score, time, fit, own in zip(plans, scores, times.tolist(), fits.tolist(), seconds, strict=True):
-            self.trials[self.space.key(plan)] = Trial(plan, score if np.isfinite(score) else FAILED, time, fit, own)
+            self.trials[self.space.key(plan)] = Trial(
+                plan, float(score) if np.isfinite(score) else FAILED, time, fit, own
+            )
             self._seconds += own
 
     def run(self, score: Callable[[Plan], float]) -> "Search":

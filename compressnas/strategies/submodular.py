@@ -14,7 +14,7 @@ from compressnas.strategies import curvature
 from compressnas.strategies.search import FAILED, Search, Steps
 
 SWEEPS = 8
-MAX_SURROGATE_ROUNDS = 50
+MAX_SURROGATE_ROUNDS, NEARBY = 50, 200
 MAX_REGRESSION_POINTS = 300
 
 Sets = Generator[np.ndarray, np.ndarray, Any]  # Yields sets as [set, item] masks, and is sent their qualities.
@@ -159,6 +159,23 @@ class _Problem:
         return lambda plans: [curvature.local_quadratic(x, scores, at)[0] for at in space.coordinates(plans)]
 
 
+def _polish(search: Search, problem: _Problem) -> Steps:
+    """Items cannot be taken back, but the regression may know of better plans a few edits from the best."""
+    for _ in range(MAX_SURROGATE_ROUNDS):
+        best = search.ranking()[:1]
+        if not best:
+            return
+        plans = np.tile(best[0].plan, (NEARBY, 1))
+        for _ in range(3):
+            plans = np.vstack([search.space.mutate(plans[:NEARBY], search.random), plans])
+        plans = search.new(plans[search.feasible.fits(plans)], NEARBY)
+        here, *guesses = problem.guess()(np.vstack([best[0].plan, plans]))
+        promising = [index for index in np.argsort(guesses)[::-1][:2] if guesses[index] > here]
+        if not promising:
+            return
+        yield plans[promising]
+
+
 def _optimise(make: Callable[[Search, _Problem, float], Sets], search: Search) -> Steps:
     problem, options = _Problem(search), search.options
     needed = curvature.points_needed(len(search.space.sizes))
@@ -186,6 +203,8 @@ def _optimise(make: Callable[[Search, _Problem, float], Sets], search: Search) -
         min(search.feasible.budget, search.feasible.times(search.space.everything.first[None])[0]),
     )
     yield from within(search.feasible.budget)
+    if options.surrogate and regressing and options.min_score is None:
+        yield from _polish(search, problem)
     for _ in range(SWEEPS if options.min_score is not None else 0):  # The dual: the least budget that reaches a score.
         reached = (yield from within(middle := (low + high) / 2)) >= options.min_score
         low, high = (low, middle) if reached else (middle, high)
