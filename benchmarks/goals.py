@@ -18,6 +18,7 @@ from judging import run_command, score, single_feeds, speedup
 from peers import onnx_runtime_int8, onnxsim_pruned
 
 PRUNING, NO_PRECISION = "width,depth", "width,depth,rank,resolution"
+DISTILLING = 0.6  # Of a time limit.
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,10 @@ def _peer(workload: Path, out: Path) -> dict:
 
 
 def _pruners(row: Row, workload: Path, out: Path, time_limit: str, weights: Path | None) -> None:
-    """Each tuned to the row's speed-up. Torch-Pruning distils for the row's whole time limit."""
+    """Each tuned to the row's speed-up. Torch-Pruning distils for as long as compressnas can, at most."""
     from torch_pruning_peer import torch_pruned
 
-    seconds = float(time_limit[:-1]) * {"s": 1, "m": 60}[time_limit[-1]]
+    seconds = DISTILLING * float(time_limit[:-1]) * {"s": 1, "m": 60}[time_limit[-1]]
     models = {
         "onnxsim": onnxsim_pruned(workload, out / f"{workload.name}-onnxsim.onnx", row.speedup),
         "Torch-Pruning": torch_pruned(workload, out / f"{workload.name}-pruned.onnx", row.speedup, seconds, weights),
@@ -93,15 +94,17 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help=", ".join(ROWS))] = None,
     time_limit: Annotated[str | None, typer.Option(help="In place of each row's own.")] = None,
     device: str = "auto",
-    pruners: Annotated[bool, typer.Option(help="Also run the pruning peers on the ResNets' pruning rows.")] = False,
+    pruners: Annotated[bool, typer.Option(help="Run the pruning peers in our place, on the ResNets' rows.")] = False,
     resnet56_weights: Annotated[Path | None, typer.Option(help="As safetensors, for Torch-Pruning.")] = None,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for name in only or ROWS:
         row = ROWS[name]
         workload = workloads / row.workload
-        if pruners and row.levers == PRUNING and row.workload.startswith("resnet"):
-            _pruners(row, workload, out, time_limit or row.time_limit, resnet56_weights)
+        if pruners:
+            if row.levers == PRUNING and row.workload.startswith("resnet"):
+                _pruners(row, workload, out, time_limit or row.time_limit, resnet56_weights)
+            continue
         asked = round(row.speedup * (_peer(workload, out)["speedup"] if row.times_peer else 1), 2)
         arguments = ["compress", workload / "model.onnx", "--data", workload / "samples.npz", "--out", out / name]
         arguments += ["--speedup", asked, "--levers", row.levers, "--time-limit", time_limit or row.time_limit]

@@ -81,7 +81,8 @@ def _weighted(node: ir.Node, seen: Trace) -> Layer:
 
 def _plain(node: ir.Node, seen: Trace) -> Layer:
     touched = [value for value in (*node.outputs, *reads(node)) if value.const_value is None]
-    largest = max(touched, key=lambda value: prod(seen.shape(value)))
+    # A Resize works for each element that it writes, however many it could read.
+    largest = max(touched[:1] if node.op_type == "Resize" else touched, key=lambda value: prod(seen.shape(value)))
     name = operator(node)
     if "kernel_shape" in node.attributes:
         name = convolution_name(name, attribute(node, "kernel_shape"), attribute(node, "strides", ()))

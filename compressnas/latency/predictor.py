@@ -12,7 +12,8 @@ import numpy as np
 from compressnas.graph.nodes import RECURRENT
 from compressnas.latency.table import Signature, Table
 
-TERMS, WRITTEN = 6, 2
+TERMS, WRITTEN = 7, 2
+VECTOR = 16  # The channels beyond a multiple of this take a slower path in many kernels, above all in int8.
 NEIGHBOURS, COST_ENTRIES = 60, 8
 NEAR, MISALIGNED = 1.0, 6.0  # Distances, in squared logarithms of the sizes.
 MAX_EXTRAPOLATION = 12  # In work, beyond the measured range of a kind. Further out, a layer is not covered.
@@ -30,6 +31,7 @@ def terms(
         positions_in * inputs,
         inputs * outputs,
         written * outputs * recurrent,
+        positions * (np.floor(outputs / VECTOR) * VECTOR < outputs),
     ]
 
 
@@ -100,7 +102,7 @@ class Predictor:
         design = self._terms(kind, sizes) * weights[:, None]
         scale = np.linalg.norm(design, axis=0) + 1e-30
         # Where the entries cannot tell the terms apart, the time is taken to follow the work.
-        doubt = np.diag([0.02, 0.0, 0.01, 0.01, 0.02, 0.0])
+        doubt = np.diag([0.02, 0.0, 0.01, 0.01, 0.02, 0.0, 0.02])
         fitted = non_negative_fit(np.vstack([design / scale, doubt]), np.append(ms * weights, np.zeros(TERMS))) / scale
         return fitted, float(distance[0])
 

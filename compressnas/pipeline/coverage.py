@@ -22,6 +22,7 @@ from compressnas.strategies.space import Plan
 VARIANTS_PER_LEVER = {"width": 10, "rank": 8, "resolution": 4}
 THOROUGH = 3  # Times as many variants, when the table itself is what was asked for.
 EXCEPTION_SHARE = 0.25
+ORIGINAL_EVERY = 12  # Its layers weigh most in every prediction, and one measurement may be disturbed.
 SWEEP = "sweep"
 LOW_EVERY = 3  # Of the sweep's networks.
 MAX_SWEPT, MAX_REFUSED = 5000, 20
@@ -48,7 +49,7 @@ def _variant(plans: Plans, number: int) -> Plan:
         )
         plan[precision] = low * ((turn > 0) | (not excepting))
         plan[precision[0]] = low
-    if number == 0:
+    if number % ORIGINAL_EVERY == 0:
         return plan
     size = (0.2 + number * 0.618) % 1
     levels = np.rint(np.clip(size + random.uniform(-0.3, 0.3, len(plan)), 0, 1) * last).astype(int)
@@ -56,6 +57,7 @@ def _variant(plans: Plans, number: int) -> Plan:
     if number % 3:
         rank = plans.span("rank")
         plan[rank] = np.maximum(random.integers(0, last[rank] + 1), 1)
+        plan[rank] *= (random.random(len(rank)) < 0.6) | (number < 3)
     resolution = plans.span("resolution")
     plan[resolution] = number * 3 % (last[resolution] + 1)
     return plan

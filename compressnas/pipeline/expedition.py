@@ -1,13 +1,15 @@
 """One search's course: ask, score or look up, journal, tell."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from inspect import getmodule, getsource
+from pickle import PicklingError
 from typing import Any
 
 import cloudpickle
 
-from compressnas.errors import InputError
+from compressnas.errors import InputError, first_line
 from compressnas.files import content_key
 from compressnas.pipeline.course import Course
 from compressnas.pipeline.progress import Clock
@@ -23,13 +25,15 @@ HOPELESS = 24  # Failures, with no success, after which the fault is not the can
 
 
 def _fingerprint(thing: Any) -> tuple[bytes, str]:
-    """Changes with the thing's state, and with the code of its module, which a pickle only names."""
-    owner = getattr(thing, "function", thing)
+    """Changes with the thing's state and, for a user's, with the code of its module, which a pickle only names."""
+    module, source = getmodule(getattr(thing, "function", thing)), ""
+    if module and not module.__name__.startswith("compressnas."):
+        with suppress(OSError, TypeError):
+            source = getsource(module)
     try:
-        source = getsource(getmodule(owner))  # type: ignore[arg-type]
-    except (OSError, TypeError):
-        source = ""
-    return cloudpickle.dumps(thing), source
+        return cloudpickle.dumps(thing), source
+    except (TypeError, PicklingError) as error:
+        raise InputError(f"The space or the score cannot go to a worker ({first_line(error)}); change it.") from error
 
 
 @dataclass(frozen=True)

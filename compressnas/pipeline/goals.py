@@ -83,10 +83,10 @@ def parse_speedup(text: object) -> float:
     return number
 
 
-def parse_seconds(text: object) -> float:
-    number, unit = _quantity(text, "--time-limit", "90s or 10m")
+def parse_seconds(text: object, option: str = "--time-limit") -> float:
+    number, unit = _quantity(text, option, "90s or 10m")
     if unit not in _SECONDS:
-        raise InputError(f"--time-limit '{text}' has the unknown unit '{unit}'; use s, m or h.")
+        raise InputError(f"{option} '{text}' has the unknown unit '{unit}'; use s, m or h.")
     return number * _SECONDS[unit]
 
 

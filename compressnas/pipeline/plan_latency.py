@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 
 from compressnas.graph.runtime import trace
 from compressnas.latency.layers import FLOAT, Extent, Layer, deciding_layers, layers_of
-from compressnas.latency.predictor import TERMS, Predictor, is_recurrent, terms
+from compressnas.latency.predictor import TERMS, VECTOR, Predictor, is_recurrent, terms
 from compressnas.latency.table import Signature
 from compressnas.levers.precision import Precision
 from compressnas.levers.rank import Rank, middle_name
@@ -18,6 +18,7 @@ from compressnas.strategies.space import Plan
 
 UNCOVERED_MS = 1e6  # Keeps a search away from the layers that the table says nothing about.
 PLANS_AT_ONCE = 256
+NARROW = 0.5  # A layer gets a second fit at this share of its widths, which serves below this share of its work.
 
 
 @dataclass(frozen=True)
@@ -140,28 +141,45 @@ class PlanLayers:
         ]
 
 
+def _narrowed(wide: Signature) -> Signature:
+    def halved(width: int) -> int:
+        return int(width * NARROW / VECTOR) * VECTOR or width
+
+    return wide._replace(inputs=halved(wide.inputs), outputs=halved(wide.outputs))
+
+
 class PlanLatency:
     def __init__(self, layers: PlanLayers, predictor: Predictor) -> None:
         self.layers = layers
         kinds = [slot.layer.kind for slot in layers.slots]
         self._steps = np.array([predictor.steps(kind) for kind in kinds], np.float32).T
         self._recurrent = np.array([is_recurrent(kind) for kind in kinds])
-        shape = TERMS, len(layers.sizes), len(layers.precisions), len(kinds)
-        coefficients = np.zeros(shape, np.float32)
-        for resolution, precision, index in np.ndindex(shape[1:]):
+        shape = TERMS, 2, len(layers.sizes), len(layers.precisions), len(kinds)
+        coefficients, full = np.zeros(shape, np.float32), np.ones((len(layers.sizes), len(kinds)), np.float32)
+        for resolution, precision, index in np.ndindex(shape[2:]):
             slot = layers.slots[index]
             rank = 0 if slot.half is None else layers.plans.choices[slot.rank_choice or 0].levels[1] // 2 + 1
-            sizes = [int(size) or rank or 1 for size in slot.sizes[resolution]]
-            fitted = predictor.coefficients(Signature(kinds[index], layers.precisions[precision], *sizes))
-            coefficients[:, resolution, precision, index] = (
-                np.eye(TERMS)[0] * UNCOVERED_MS if fitted is None else fitted
+            wide = Signature(
+                kinds[index], layers.precisions[precision], *(int(n) or rank or 1 for n in slot.sizes[resolution])
             )
-        self._coefficients = coefficients.reshape(TERMS, -1)
+            full[resolution, index] = wide.inputs * wide.outputs
+            fitted = predictor.coefficients(wide)
+            narrow = predictor.coefficients(_narrowed(wide)) if fitted is not None else None
+            coefficients[:, :, resolution, precision, index] = (
+                np.eye(TERMS)[:, :1] * UNCOVERED_MS
+                if fitted is None
+                else np.stack([fitted, fitted if narrow is None else narrow], 1)
+            )
+        self._coefficients, self._full = coefficients.reshape(TERMS, -1), full
 
     def by_slot(self, plans: np.ndarray) -> np.ndarray:
-        resolution, present, precision, (positions_in, positions, *widths) = self.layers.of(plans)
-        count = len(self.layers.slots)
-        at = (resolution[:, None] * len(self.layers.precisions) + precision) * count + np.arange(count)
+        layers = self.layers
+        resolution, present, precision, (positions_in, positions, *widths) = layers.of(plans)
+        narrow = widths[0] * widths[1] < NARROW * self._full[resolution]
+        at = ((narrow * len(layers.sizes) + resolution[:, None]) * len(layers.precisions) + precision) * len(
+            layers.slots
+        )
+        at += np.arange(len(layers.slots))
         inputs, outputs = (np.ceil(own / step) * step for own, step in zip(widths, self._steps, strict=True))
         parts = zip(self._coefficients, terms(positions_in, positions, inputs, outputs, self._recurrent), strict=True)
         return sum(coefficient[at] * term for coefficient, term in parts) * present

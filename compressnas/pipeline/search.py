@@ -30,7 +30,6 @@ from compressnas.strategies.search import BATCH, FAILED, Options, Search
 
 EPOCHS = 30
 PROBING, SCORING = 0.2, 0.85  # Shares of the time limit, and then of what is left of it.
-AIM = 0.97  # Of the budget, where T is only a regression.
 
 
 def search(
@@ -79,10 +78,8 @@ def search(
     """The options are the command's. `score` may also be a function of an untrained network, higher being better."""
     command = command_line(search, locals())
     clock, floor = Clock(goals.parse_seconds(time_limit), progress, started), goals.parse_floor(min_fidelity, None)
-    goal, timeout = (
-        goals.Goal(None if budget is None else goals.parse_budget(budget)),
-        goals.parse_seconds(candidate_timeout),
-    )
+    goal = goals.Goal(None if budget is None else goals.parse_budget(budget))
+    timeout = goals.parse_seconds(candidate_timeout, "--candidate-timeout")
     family = open_space(space, network, min_widths, max_widths, width_steps)
     strategy = check_strategy(strategy or ("ratio-greedy" if family.ordered else "rmi"))
     epochs = (0 if data is None else EPOCHS) if epochs is None else epochs
@@ -110,15 +107,13 @@ def search(
         run = content_key(
             strategy, limit, min_score, evaluations, clock.limit, bench.identity, course.shapes, bench.given
         )
-        feasible = Feasible(within)
         if listed and latency_column:
             feasible = Feasible(within, partial(listed.look_up, latency_column), limit)
         elif goal.budget_ms or min_score is not None or strategy in FOR_WIDTHS:
             with clock.stage("Measuring the latency table") as advance:
-                key = f"latency {content_key(limit, bench.identity, course.shapes, bench.given)}"
-                latency.fit(within, limit, PROBING * clock.limit, journal, key, advance)
-            least = latency(Feasible(within, latency).fastest[None])[0]
-            feasible = Feasible(within, latency, max(AIM * limit, min(least * 1.001, 1.2 * limit)))
+                feasible = latency.feasible(within, limit, PROBING * clock.limit, journal, advance)
+        else:
+            feasible = Feasible(within)
         finals = Finals(family, course, bench, latency, goal, clock, latency_column)
         options = partial(
             Options,
@@ -146,9 +141,8 @@ def search(
                     outcomes = explore(found, family, pool, journal, clock, advance)
         result = _conclude(found, finals, not score_column and scoring.kind == "rmi", epochs, floor)
 
-    looked_up = listed is not None and score_column is not None
     result.report["search"] |= {"strategy": strategy, "score": score_column or scoring.name}
-    result.report["search"] |= {"journal": None if looked_up else str(journal.path)}
+    result.report["search"] |= {"journal": None if score_column else str(journal.path)}
     result.report |= {
         "trials": _trials(found, family, outcomes),
         "landscape": survey.of_benchmark(listed, score_column, named)

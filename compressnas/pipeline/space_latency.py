@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from compressnas.errors import InputError, first_line
+from compressnas.files import content_key
 from compressnas.latency import profiling
 from compressnas.latency.predictor import Predictor
 from compressnas.pipeline.bench import Bench
@@ -20,6 +21,7 @@ from compressnas.strategies.feasible import Feasible
 from compressnas.strategies.space import Plan, Space
 
 FEWEST_PROBES, PROBES_PER_FEATURE, MOST_PROBES = 8, 2, 80
+AIM, DOUBT = 0.97, 1.2  # Shares of the budget.
 NEAR_BUDGET = 0.35  # The share of the probes that are drawn within the budget, where errors matter.
 
 
@@ -29,7 +31,7 @@ class SpaceLatency:
         self.plans: list[list[int]] = []
         self.times: list[float] = []
         self._weights = np.zeros(0)
-        self._refusal: Exception | None = None
+        self._refusal = ""
 
     def _design(self, plans: np.ndarray) -> np.ndarray:
         return np.column_stack([np.ones(len(plans)), self._family.features(plans)])
@@ -52,7 +54,7 @@ class SpaceLatency:
                 self._course.exported(self._family, self._family.build(plan, self._course.task))
             )
         except Exception as error:  # Users' code runs here.
-            self._refusal = error
+            self._refusal = first_line(error)
             return None
 
     def by_table(self, subject: Subject) -> float:
@@ -65,36 +67,42 @@ class SpaceLatency:
             profiling.record(table, measured, reference_ms)
         return sum(ms for _, ms in measured)
 
-    def fit(
-        self, space: Space, budget: float, seconds: float, journal: Journal, key: str, advance: Callable[[float], None]
-    ) -> None:
-        """A search that resumes must draw what it drew before, so the probes are journalled."""
-        if stored := journal.get(key):
-            self.learn(*stored)
-            return
+    def _next_probe(self, space: Space, budget: float | None, random: np.random.Generator) -> Plan:
+        """Given a budget, the fastest plan by the fit so far, or one that it lets through. Otherwise any."""
+        if budget is not None:
+            near = Feasible(space, self, budget)
+            if near.fastest.tolist() not in self.plans and random.random() < 0.5:
+                return near.fastest
+            if len(plans := near.draw(random, 1)):
+                return plans[0]
+        return Feasible(space).draw(random, 1)[0]
+
+    def _probe(self, space: Space, budget: float, seconds: float, advance: Callable[[float], None]) -> None:
         random, start = np.random.default_rng(0), time.monotonic()
-        anywhere = Feasible(space)
-        wanted = int(
-            np.clip(PROBES_PER_FEATURE * self._design(anywhere.draw(random, 1)).shape[1], FEWEST_PROBES, MOST_PROBES)
-        )
-        for attempt in range(3 * wanted):
-            done = max(
-                len(self.plans) / wanted, min((time.monotonic() - start) / seconds, len(self.plans) / FEWEST_PROBES)
-            )
+        features = self._design(self._next_probe(space, None, random)[None]).shape[1]
+        wanted = int(np.clip(PROBES_PER_FEATURE * features, FEWEST_PROBES, MOST_PROBES))
+        for _ in range(3 * wanted):
+            count = len(self.plans)
+            done = max(count / wanted, min((time.monotonic() - start) / seconds, count / FEWEST_PROBES))
             if done >= 1:
                 break
             advance(done)
-            near = Feasible(space, self, budget) if done > 1 - NEAR_BUDGET else anywhere
-            plan = (
-                near.fastest
-                if near.latency and near.fastest.tolist() not in self.plans and attempt % 2
-                else next(iter(near.draw(random, 1)), None)
-            )
-            plan = anywhere.draw(random, 1)[0] if plan is None else plan
+            plan = self._next_probe(space, budget if done > 1 - NEAR_BUDGET else None, random)
             if subject := self.untrained(plan):
                 self.learn([plan.tolist()], [self.by_table(subject)])
         if not self.plans:
-            raise InputError(
-                f"No network of the space can be built and exported ({first_line(self._refusal or Exception())})."
-            )
-        journal[key] = self.plans, self.times
+            raise InputError(f"No network of the space can be built and exported ({self._refusal}); check it.")
+
+    def feasible(
+        self, space: Space, budget: float, seconds: float, journal: Journal, advance: Callable[[float], None]
+    ) -> Feasible:
+        """A search that resumes must draw what it drew before, so the probes are journalled."""
+        key = f"latency {content_key(budget, self._bench.identity, self._course.shapes, self._bench.given)}"
+        if stored := journal.get(key):
+            self.learn(*stored)
+        else:
+            self._probe(space, budget, seconds, advance)
+            journal[key] = self.plans, self.times
+        # Where the fastest plan is within the regression's error of the budget, the target gets to decide.
+        least = self(Feasible(space, self).fastest[None])[0]
+        return Feasible(space, self, max(AIM * budget, min(least * 1.001, DOUBT * budget)))

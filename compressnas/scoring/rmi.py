@@ -110,4 +110,5 @@ class RmiScore:
             features = [by_sample(inner[own], len(inputs)) for own in pick_stages([own.shape for own in inner])]
             return self.lesson.loss(features, cross_entropy(scores, labels))
 
-        return descend(network.parameters(), loss, self.recipe)
+        millions = sum(own.numel() for own in network.parameters()) / 1e6
+        return descend(network.parameters(), loss, self.recipe) / (millions if self.recipe.per_weight else 1)

@@ -32,6 +32,7 @@ class Recipe:
     trees: int = 30
     side: int | None = None  # Larger images are shrunk to this.
     shallow: bool = False  # With fewer cells than the real network has.
+    per_weight: bool = False  # Any small network memorises so few samples, which hides what more weights are worth.
 
 
 class Family(Space):

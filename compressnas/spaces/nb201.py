@@ -32,12 +32,13 @@ def live(plans: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _expression(plan: tuple[int, ...]) -> str:
+def _key(plan: tuple[int, ...]) -> str:
+    """The cell as a formula, and its number of convolutions, since equal terms may or may not share weights."""
     terms: list[list[str]] = [["x"], [], [], []]
     for operation, (source, end) in zip(plan, EDGES, strict=True):
         if operation != NONE and terms[source]:
             terms[end] += terms[source] if operation == SKIP else [f"{operation}({'+'.join(sorted(terms[source]))})"]
-    return "+".join(sorted(terms[3]))
+    return f"{'+'.join(sorted(terms[3]))} {np.isin(live(np.array([plan])), (CONV_1, CONV_3)).sum()}"
 
 
 class Cell(nn.Module):
@@ -74,7 +75,7 @@ class Reduction(nn.Module):
 class Nb201(Family):
     takes = "images"
     published = Recipe(steps=150)
-    quick = Recipe(samples=16, steps=70, side=16, shallow=True)
+    quick = Recipe(samples=16, steps=70, side=16, shallow=True, per_weight=True)
 
     def __init__(self) -> None:
         super().__init__([len(OPERATIONS)] * len(EDGES))
@@ -83,7 +84,7 @@ class Nb201(Family):
         return OPERATIONS[index]
 
     def key(self, plan: Plan) -> Hashable:
-        return _expression(tuple(plan.tolist()))
+        return _key(tuple(plan.tolist()))
 
     def describe(self, plan: Plan) -> str:
         return _NOTATION.format(*(OPERATIONS[own] for own in plan))
