@@ -130,10 +130,10 @@ def rate(model: Path, table: Path) -> None:
 
 @app.command()
 def ssh(model: Path, address: str) -> None:
-    for target in ("local", address) * 2:
+    for target in (address, "local"):  # The first pays for the imports.
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            compressnas.profile(model, target=target, out=Path(folder, "table.json"), levers="depth,precision")
+            compressnas.profile(model, target=target, out=Path(folder, "table.json"), levers="precision")
             print(f"{target[:5]}: {time.perf_counter() - start:.1f} s", flush=True)
 
 

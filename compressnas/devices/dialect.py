@@ -20,7 +20,7 @@ from compressnas.graph.storage import to_bytes
 Version = tuple[int, ...]
 
 _OPSETS = {(10, 15): 24, (10,): 20, (8, 5): 17, (): 13}  # The highest, from each version on.
-_ARRIVALS = {"HardSwish": (8, 5), "Reciprocal": (8, 5), "LayerNormalization": (8, 6), "Gelu": (10,), "Mish": (10,)}
+_ARRIVALS = {"HardSwish": (8, 5), "Reciprocal": (8, 5), "LayerNormalization": (8, 6), "Gelu": (10,), "Mish": (11,)}
 _ARRIVALS |= dict.fromkeys(("Mod", "NonZero", "OneHot", "RoiAlign", "IsInf", "GridSample"), (8, 5))
 _NEVER = {"Compress", "Det", "Unique", "MaxUnpool", "MaxRoiPool", "Multinomial", "StringNormalizer", "TfIdfVectorizer"}
 _NEVER |= {"ConvInteger", "MatMulInteger", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}

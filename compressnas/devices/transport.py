@@ -153,7 +153,7 @@ class Transport:
         self.run(f"cat > {shlex.quote(name)}", content)
 
     def abort(self) -> None:
-        if self._keeper and type(self) is not Transport:  # Killing a local keeper would leave its folder.
+        if self._keeper and self.target.transport != "local":  # Killing a local keeper would leave its folder.
             self._keeper.popen.kill()
 
     def close(self) -> None:

@@ -28,7 +28,7 @@ from compressnas.samples.dataset import Samples, open_arrays, open_source
 from compressnas.samples.images import parse_preprocess
 from compressnas.samples.sources import LABELS
 from compressnas.scoring.rmi import RmiScore
-from compressnas.scoring.teaching import class_scores, lesson_of
+from compressnas.scoring.teaching import as_labels, class_scores, lesson_of
 from compressnas.scoring.training import BATCH, Example, TrainedScore, held_out, training_steps
 from compressnas.spaces.family import Family, Recipe, Task
 
@@ -57,6 +57,10 @@ def _untaught_samples(data: Any, preprocess: str | None, seed: int) -> Samples:
     return Samples(source, Interface((spec,), (), {}), seed)
 
 
+def _widened(inputs: Tensor) -> Tensor:
+    return inputs.float() if inputs.is_floating_point() else inputs.long()
+
+
 class Course:
     def __init__(
         self,
@@ -78,7 +82,7 @@ class Course:
             self.samples, face = self.subject.samples, self.subject.interface
             if len(face.inputs) > 1 or len(face.outputs) > 1 or face.inputs[0].batch_axis != 0:
                 raise InputError(f"The teacher {self.subject.name} must have one input, samples first, and one output.")
-            self.judge = Judge(self.subject.original, run_here(self.subject.content), self.samples, None)  # type: ignore[arg-type]
+            self.judge = Judge(self.subject.original, run_here(self.subject.content), self.require_targets(), None)
             self.judge.check_labels()
         elif data is not None:
             self.samples = _untaught_samples(data, preprocess, seed)
@@ -129,7 +133,7 @@ class Course:
         if self.subject is None:
             raise InputError("--score rmi needs a trained model; give --teacher, or use --score train.")
         lesson = lesson_of(self.teacher, recipe.samples, self._seed)
-        inputs = lesson.inputs.float() if lesson.inputs.is_floating_point() else lesson.inputs.long()
+        inputs = _widened(lesson.inputs)
         if recipe.side and inputs.ndim == 4 and (share := recipe.side / min(inputs.shape[2:])) < 1:
             inputs = F.interpolate(inputs, scale_factor=share, mode="bilinear", antialias=True)
         return RmiScore(replace(lesson, inputs=inputs), recipe), replace(self.task, shape=tuple(inputs.shape[1:]))
@@ -143,8 +147,8 @@ class Course:
             padded = inputs if teacher.batches_freely else inputs[torch.arange(-(-count // size) * size) % count]
             runs = (teacher.network.run({self.name: own}) for own in padded.split(size))
             scores = torch.cat([class_scores(self.teacher, run) for run in runs])[: len(inputs)]
-        picks = torch.as_tensor(labels).long() if labels is not None else scores.argmax(-1).cpu()  # type: ignore[union-attr]
-        return inputs.float() if inputs.is_floating_point() else inputs.long(), picks, scores
+            labels = scores.argmax(-1).cpu().numpy() if labels is None else labels
+        return _widened(inputs), as_labels(labels), scores
 
     def _examples(self, indices: np.ndarray, augmenter: Augmenter | None = None) -> Iterator[Example]:
         for batch in self.require_targets().batches(indices, BATCH):

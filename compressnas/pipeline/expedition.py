@@ -15,7 +15,7 @@ from compressnas.pipeline.course import Course
 from compressnas.pipeline.progress import Clock
 from compressnas.scoring.journal import Journal
 from compressnas.scoring.training import OwnScore
-from compressnas.scoring.workers import Evaluator, Outcome, Workers
+from compressnas.scoring.workers import TIMED_OUT, Evaluator, Outcome, Workers
 from compressnas.spaces.family import Family, Recipe
 from compressnas.strategies.search import FAILED, Search
 from compressnas.strategies.space import Plan
@@ -72,20 +72,23 @@ def explore(
 ) -> list[Outcome]:
     """Returns each trial's outcome. What the journal has is told again, not scored again."""
 
-    def entry(plan: Plan) -> str:
-        return f"score {family.key(plan)}"
+    def entry(plan: Plan, timed_out: bool = False) -> str:
+        return f"score {family.key(plan)}" + f" within {workers.timeout}" * timed_out  # With more time, it may finish.
 
     def record(plan: Plan, outcome: Outcome) -> None:
-        journal[entry(plan)] = {"architecture": family.describe(plan), **outcome}
+        journal[entry(plan, outcome.get("error") == TIMED_OUT)] = {"architecture": family.describe(plan), **outcome}
+
+    def known(plan: Plan) -> Any:
+        return journal.get(entry(plan)) or journal.get(entry(plan, timed_out=True))
 
     outcomes: list[Outcome] = []
     try:
         while plans := search.ask():
-            unknown = list({entry(plan): plan for plan in plans if journal.get(entry(plan)) is None}.values())
+            unknown = list({entry(plan): plan for plan in plans if not known(plan)}.values())
             if unknown and outcomes and clock.left < 0:
                 break
             workers.score(unknown, record)
-            told = [journal.get(entry(plan)) for plan in plans]
+            told = [known(plan) for plan in plans]
             search.tell(
                 plans,
                 [FAILED if own["score"] is None else own["score"] for own in told],
@@ -102,7 +105,7 @@ def explore(
             raise
         search.notes["interrupted"] = True
     if outcomes and all(own["score"] is None for own in outcomes):
-        journal.path.unlink()  # The cause may be mended outside all that its name depends on.
+        journal.forget_if_fruitless()
         raise InputError(
             f"Every candidate failed, the first because {outcomes[0]['error']}; check the space and the samples."
         )

@@ -15,7 +15,10 @@ Chart = tuple[str, bytes]
 
 def _budget_ms(report: dict[str, Any]) -> float | None:
     goal = report.get("goal", {})
-    return report["original_ms"] / goal["speedup"] if goal.get("speedup") else goal.get("budget_ms")
+    if not goal.get("speedup"):
+        return goal.get("budget_ms")
+    # From the measured ratio, which the verdict rests on and which is not quite that of the two medians.
+    return (report["latency_ms"] or report["predicted_ms"]) * report["speedup"] / goal["speedup"]
 
 
 def _trade_off(report: dict[str, Any]) -> Iterator[Chart]:

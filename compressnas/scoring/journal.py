@@ -32,6 +32,11 @@ class Journal:
     def get(self, key: str) -> Any:
         return self._entries.get(key)
 
+    def forget_if_fruitless(self) -> None:
+        """If nothing ever worked, the cause may be mended outside all that the journal's name depends on."""
+        if all(own["score"] is None for key, own in self._entries.items() if key.startswith("score")):
+            self.path.unlink(missing_ok=True)
+
     def __setitem__(self, key: str, value: Any) -> None:
         with self._lock, self.path.open("ab", buffering=0) as file:
             self._entries[key] = value

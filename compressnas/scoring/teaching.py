@@ -41,6 +41,11 @@ def class_scores(teacher: Teacher, values: Values) -> Tensor:
     return values[head.value].movedim(-1 if head.class_axis is None else head.class_axis, -1)
 
 
+def as_labels(labels: np.ndarray) -> Tensor:
+    """A column is one label for each sample."""
+    return torch.as_tensor(labels.ravel() if labels.size == len(labels) else labels).long()
+
+
 def _batch_size(teacher: Teacher, names: Sequence[str], most: int) -> int:
     """Unlike any of the stages' other sizes, so that the samples' axis can be told."""
     taken = {size for name in names for size in teacher.seen.shapes[name]}
@@ -96,11 +101,7 @@ def lesson_of(teacher: Teacher, count: int, seed: int) -> Lesson:
     runs = [teacher.network.run(batch.feed, keep=staging.names) for batch in staging.batches]
     inputs, labels = [], []
     for batch, run in zip(staging.batches, runs, strict=True):
-        picks = (
-            class_scores(teacher, run).argmax(-1).cpu()
-            if batch.labels is None
-            else torch.as_tensor(batch.labels).long()
-        )
+        picks = class_scores(teacher, run).argmax(-1).cpu() if batch.labels is None else as_labels(batch.labels)
         inputs.append(torch.as_tensor(next(iter(batch.feed.values())))[: len(batch.indices)])
         labels.append(picks[: len(batch.indices)])
     return Lesson(torch.cat(inputs), torch.cat(labels), [gram(own).cpu() for own in staging.features(runs)])

@@ -23,6 +23,7 @@ from compressnas.strategies.space import Plan
 
 WORKERS_PER_GPU = 4
 IDLE_SECONDS = 120  # After which a worker leaves, as it must if we were killed.
+TIMED_OUT, DIED = "it timed out", "its process died, perhaps for lack of memory"
 
 Outcome = dict[str, Any]  # Its "score", which is None after an "error", and its "seconds".
 
@@ -96,9 +97,7 @@ class _Process:
             return executor.submit(_evaluate, plan).result(self._timeout)
         except (TimeoutError, BrokenExecutor) as error:
             self.close()
-            cause = (
-                "it timed out" if isinstance(error, TimeoutError) else "its process died, perhaps for lack of memory"
-            )
+            cause = TIMED_OUT if isinstance(error, TimeoutError) else DIED
             return _failure(cause, time.monotonic() - start)
 
     def close(self) -> None:
@@ -122,20 +121,23 @@ class _RayTask:
             return ray.get(task, timeout=self._timeout)
         except ray.exceptions.GetTimeoutError:
             ray.cancel(task, force=True)
-            return _failure("it timed out", time.monotonic() - start)
+            return _failure(TIMED_OUT, time.monotonic() - start)
+        except ray.exceptions.WorkerCrashedError:
+            return _failure(DIED, time.monotonic() - start)
         except ray.exceptions.RayTaskError as error:
             raise InputError(
                 f"A Ray worker failed ({first_line(error.cause)}); install compressnas on every node."
             ) from error
         except ray.exceptions.RayError as error:
-            return _failure(first_line(error), time.monotonic() - start)
+            raise InputError(f"The Ray cluster failed ({first_line(error)}); run again, which resumes.") from error
 
     def close(self) -> None:
         pass
 
 
 class Workers:
-    def __init__(self, slots: Sequence[_Process | _RayTask]) -> None:
+    def __init__(self, slots: Sequence[_Process | _RayTask], timeout: float) -> None:
+        self.timeout = timeout
         self._slots, self._threads = slots, ThreadPoolExecutor(len(slots))
         self._free: SimpleQueue[_Process | _RayTask] = SimpleQueue()
         self._closed = False
@@ -199,4 +201,4 @@ def open_workers(evaluator: Evaluator, count: int | None, address: str | None, t
             gpus = torch.cuda.device_count() * (evaluator.device in ("auto", "cuda"))
             count = count or min(loky.cpu_count(), gpus * WORKERS_PER_GPU or loky.cpu_count())
             slots = [_Process(evaluator, timeout, index % gpus if gpus else None) for index in range(count)]
-        yield stack.enter_context(closing(Workers(slots)))
+        yield stack.enter_context(closing(Workers(slots, timeout)))
