@@ -64,17 +64,10 @@ def rmi(
             }
             options = {"data": samples, "teacher": teacher, "epochs": 0, "seed": seed, "evaluations": evaluations}
             report = compressnas.search("nb201", **options, **limit or {}).report
-            cells = report["architecture"], report["search"]["best_observed"]["architecture"]
-            winner, observed = listed.look_up(TEST, np.array([family.parse(own) for own in cells]))
-            row = {
-                "budget": name,
-                "seed": seed,
-                "test": winner,
-                "best_observed": observed,
-                "ms": report["predicted_ms"],
-            }
+            (test,) = listed.look_up(TEST, family.parse(report["architecture"])[None])
+            row = {"budget": name, "seed": seed, "test": test, "ms": report["predicted_ms"]}
             row |= {"evaluations": report["search"]["evaluations"], "seconds": report["seconds"]["total"]}
-            print(json.dumps(row | {"cell": cells[0]}), flush=True)
+            print(json.dumps(row | {"cell": report["architecture"]}), flush=True)
 
 
 @app.command()

@@ -105,7 +105,9 @@ def search(
         int | None, Option(help="Of the winner's training; 0 gives only the reports.  [default: 30]")
     ] = None,
     time_limit: Annotated[str, Option(help="For the search, without the winner's training.")] = "10m",
-    published: Annotated[bool, Option("--published", help="Score by RMI with the paper's slower settings.")] = False,
+    published: Annotated[
+        bool, Option("--published", help="RMI with the paper's slower settings, and its mode.")
+    ] = False,
     steps: Annotated[int | None, Option(help="Training steps for each candidate's score.")] = None,
     benchmark: Annotated[str | None, Option(help="A CSV table of architectures to search within.")] = None,
     score_column: Annotated[str | None, Option(help="Look scores up in this column; higher is better.")] = None,

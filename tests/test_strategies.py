@@ -61,7 +61,7 @@ def test_small_flat_and_failing_spaces_end(strategy, score):
 def test_a_mode_that_breaks_the_budget_is_not_taken():
     assert Space([2] * 3).mode(np.array([[1, 1, 0], [1, 0, 1], [0, 1, 1]])).tolist() == [1, 1, 1]
     found = search("rmi", Space([2] * 3), lambda plan: float(plan.sum()), total, 2)
-    assert found.notes["mode_fits"] is False and found.ranking(proxy=True)[0].plan.sum() == 2
+    assert found.notes["mode_fits"] is False and found.ranking(by_mode=True)[0].plan.sum() == 2
 
 
 def test_the_darts_mode_counts_inputs_before_operations(random):

@@ -109,5 +109,5 @@ def searched(
         scores = [score(plan) for plan in space.whole(np.array(plans))]
         search.tell(plans, scores, [(time.monotonic() - began) / len(plans)] * len(plans))
         advance((time.monotonic() - start) / seconds)
-    best = search.ranking(proxy=not estimating)
+    best = search.ranking()
     return replace(greedy, plan=space.whole(best[0].plan[None])[0], timing=None, settled=True) if best else greedy

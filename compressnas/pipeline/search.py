@@ -139,7 +139,7 @@ def search(
                 found = Search(STRATEGIES[strategy], feasible, options(**journal.get(f"run {run}")))
                 with clock.stage(f"Searching by {strategy}") as advance:
                     outcomes = explore(found, family, pool, journal, clock, advance)
-        result = _conclude(found, finals, not score_column and scoring.kind == "rmi", epochs, floor)
+        result = _conclude(found, finals, published and not score_column, epochs, floor)
 
     result.report["search"] |= {"strategy": strategy, "score": score_column or scoring.name}
     result.report["search"] |= {"journal": None if score_column else str(journal.path)}
@@ -181,8 +181,8 @@ def _trials(found: Search, family: Family, outcomes: list[Outcome]) -> list[dict
     ]
 
 
-def _conclude(found: Search, finals: Finals, proxy: bool, epochs: int, floor: goals.Floor) -> Result:
-    ranking, feasible, goal, family = found.ranking(proxy), found.feasible, finals.goal, finals.family
+def _conclude(found: Search, finals: Finals, by_mode: bool, epochs: int, floor: goals.Floor) -> Result:
+    ranking, feasible, goal, family = found.ranking(by_mode), found.feasible, finals.goal, finals.family
     best = max((own for own in found.trials.values() if own.fits), key=lambda own: own.score, default=None)
     plan = ranking[0].plan if ranking else best.plan if best else feasible.fastest
     ms = float(feasible.times(plan[None])[0]) if feasible.latency else None

@@ -49,4 +49,4 @@ def rmi(search: Search) -> Steps:
     if search.notes["mode_fits"]:  # A mode can break the budget that all its sources keep, and can be a poor mixture.
         (score,) = yield mode[None]
         search.notes["mode_score"] = float(score) if score > FAILED else None
-        search.favourite = mode if score >= elite[len(elite) // 4].score else None
+        search.mode = mode if score > threshold else None

@@ -51,7 +51,7 @@ class Search:
         self.space, self.feasible, self.options = feasible.space, feasible, options
         self.random = np.random.default_rng(options.seed)
         self.trials: dict[Hashable, Trial] = {}
-        self.favourite: Plan | None = None  # What a strategy trusts more than its best score, if that is only a proxy.
+        self.mode: Plan | None = None  # Of the best plans, if a strategy made one, and it fits and is good.
         self.notes: dict[str, Any] = {}
         self._seconds = 0.0
         self._steps = self._begin(strategy, starts)
@@ -113,11 +113,11 @@ class Search:
             self.tell(plans, [score(plan) for plan in plans], [0.0] * len(plans))
         return self
 
-    def ranking(self, proxy: bool = False) -> list[Trial]:
-        """The trials that meet the goal, the best first."""
+    def ranking(self, by_mode: bool = False) -> list[Trial]:
+        """The trials that meet the goal, the best first, or `by_mode` the mode first."""
         least = self.options.min_score
         found = [own for own in self.trials.values() if own.fits and own.score > FAILED]
         if least is not None:
             return sorted((own for own in found if own.score >= least), key=lambda own: own.latency)
-        favourite = self.trials.get(self.space.key(self.favourite)) if proxy and self.favourite is not None else None
+        favourite = self.trials.get(self.space.key(self.mode)) if by_mode and self.mode is not None else None
         return sorted(found, key=lambda own: (own is not favourite, -own.score, own.latency))
