@@ -94,6 +94,7 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help=", ".join(ROWS))] = None,
     time_limit: Annotated[str | None, typer.Option(help="In place of each row's own.")] = None,
     device: str = "auto",
+    strategy: str = "greedy",
     pruners: Annotated[bool, typer.Option(help="Run the pruning peers in our place, on the ResNets' rows.")] = False,
     resnet56_weights: Annotated[Path | None, typer.Option(help="As safetensors, for Torch-Pruning.")] = None,
 ) -> None:
@@ -107,6 +108,7 @@ def main(
             continue
         asked = round(row.speedup * (_peer(workload, out)["speedup"] if row.times_peer else 1), 2)
         arguments = ["compress", workload / "model.onnx", "--data", workload / "samples.npz", "--out", out / name]
+        arguments += ["--strategy", strategy]
         arguments += ["--speedup", asked, "--levers", row.levers, "--time-limit", time_limit or row.time_limit]
         with tempfile.TemporaryDirectory() as empty:
             run = run_command([*arguments, "--min-fidelity", 0, "--device", device], Path(empty), out / f"{name}.log")
@@ -115,7 +117,7 @@ def main(
             out,
             {
                 "tool": "compressnas",
-                "row": name,
+                "row": name if strategy == "greedy" else f"{name} by {strategy}",
                 "workload": row.workload,
                 "asked": asked,
                 "goal": row.goal,

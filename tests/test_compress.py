@@ -100,7 +100,7 @@ def test_with_a_table_and_no_device_everything_is_said_to_be_predicted(digits, t
 def test_a_budget_below_the_cheapest_plan_is_a_miss_that_names_the_reachable_latency(digits, tmp_path):
     result = compress(digits, tmp_path, budget="1us", min_fidelity=0)
     assert (result.status, result.path) == ("missed", None)
-    assert names(tmp_path) == ["closest.onnx", "report.json"]
+    assert names(tmp_path) == ["closest.onnx", "report.html", "report.json"]
     assert f"reachable latency is {result.latency_ms:.3g} ms" in result.report["message"]
 
 
@@ -108,7 +108,7 @@ def test_fast_but_broken_is_a_miss(tmp_path):
     proto, builder = PATTERNS["gated_signal"]()  # Random weights on noise leave nothing to spare.
     result = compressnas.compress(proto, builder.samples(32), tmp_path, speedup=3, levers="width", **QUICK)
     assert result.speedup >= 3 and result.fidelity < 0.9
-    assert names(tmp_path) == ["closest.onnx", "report.json"]
+    assert names(tmp_path) == ["closest.onnx", "report.html", "report.json"]
     assert "--min-fidelity 0.9" in result.report["message"]
 
 
@@ -117,7 +117,7 @@ def test_a_model_that_meets_its_goal_comes_back_unchanged_and_earlier_results_ar
     assert (first.status, first.speedup, first.fidelity) == ("met", 1, 1)
     assert first.path.read_bytes() == (digits / "model.onnx").read_bytes()
     compress(digits, tmp_path, budget="4s")
-    assert names(tmp_path) == ["model.onnx", "previous", "report.json"]
+    assert names(tmp_path) == ["model.onnx", "previous", "report.html", "report.json"]
     assert json.loads((tmp_path / "previous/report.json").read_text()) == first.report
 
 
@@ -130,13 +130,13 @@ def test_a_failure_while_writing_leaves_the_earlier_result_whole(digits, tmp_pat
     monkeypatch.setattr("pathlib.Path.write_text", full_disk)
     with pytest.raises(compressnas.InputError, match="No space left"):
         compress(digits, tmp_path, budget="4s")
-    assert names(tmp_path) == ["model.onnx", "report.json"]
+    assert names(tmp_path) == ["model.onnx", "report.html", "report.json"]
     assert json.loads((tmp_path / "report.json").read_text()) == first.report
 
 
 def test_several_goals_give_a_curve(digits, tmp_path):
     results = compress(digits, tmp_path, speedup="2,3", time_limit="25s")
-    assert names(tmp_path) == ["2x", "3x", "report.json"]
+    assert names(tmp_path) == ["2x", "3x", "report.html", "report.json"]
     assert [result.path for result in results] == [tmp_path / "2x/model.onnx", tmp_path / "3x/model.onnx"]
     curve = json.loads((tmp_path / "report.json").read_text())["curve"]
     assert [point["speedup"] for point in curve] == [result.speedup for result in results]

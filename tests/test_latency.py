@@ -95,7 +95,7 @@ def test_the_width_step_comes_from_the_measurements(step):
         return np.array(
             [
                 [
-                    (-(-feed["x0"].shape[1] // step) * step) ** 2 * (1.5 if feed["x0"].shape[1] % step else 1)
+                    (-(-feed["@0@x0"].shape[1] // step) * step) ** 2 * (1.5 if feed["@0@x0"].shape[1] % step else 1)
                     for _, feed in jobs
                 ]
             ]

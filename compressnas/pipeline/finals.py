@@ -22,7 +22,7 @@ from compressnas.spaces.family import Family
 from compressnas.strategies.space import Plan
 
 MAX_FINALISTS = 12
-HIGHEST_LOAD = 0.985  # Room for the noise of the last measurement.
+HIGHEST_LOAD = 0.965  # Room for drift until the last measurement, which comes after a long training.
 
 
 @dataclass(frozen=True)

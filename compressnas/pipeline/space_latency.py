@@ -21,7 +21,7 @@ from compressnas.strategies.feasible import Feasible
 from compressnas.strategies.space import Plan, Space
 
 FEWEST_PROBES, PROBES_PER_FEATURE, MOST_PROBES = 8, 2, 80
-AIM, DOUBT = 0.97, 1.2  # Shares of the budget.
+AIM, DOUBT = 0.95, 1.2  # Shares of the budget.
 NEAR_BUDGET = 0.35  # The share of the probes that are drawn within the budget, where errors matter.
 
 
