@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 import typer
+from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 MARKERS = {"compressnas": "o", "ONNX Runtime int8": "s", "Torch-Pruning": "^", "onnxsim": "v", "original": "*"}
@@ -16,6 +17,7 @@ def main(results: Path, out: Path) -> None:
     rows = map(json.loads, results.read_text().splitlines())
     latest = {(row["tool"], row["workload"], row.get("row")): row for row in rows if "score" in row}
     workloads = sorted({workload for _, workload, _ in latest})
+    rcParams["svg.fonttype"] = "none"
     figure = Figure((11, 6), layout="constrained")
     for axes, workload in zip(figure.subplots(2, -(-len(workloads) // 2)).flat, workloads, strict=False):
         for tool, marker in MARKERS.items():
