@@ -54,6 +54,14 @@ def test_leaders_that_miss_on_the_target_give_way(monkeypatch):
     assert (plan.tolist(), ms) == ([2, 1, 0], 0.5) and latency(plans[:1]) > 1
 
 
+def test_a_winner_that_diverges_at_once_is_not_shipped_untrained(digits):
+    course = Course(digits / "samples.npz", None, {}, None, None, 0, torch.device("cpu"))
+    network = own_space.build(course.task, 8, 0, None)
+    torch.nn.init.constant_(network[1].weight, float("nan"))
+    with pytest.raises(InputError, match="diverged"):
+        list(course.train(network, 2))
+
+
 def test_the_teachers_stages_and_surest_samples(digits):
     images = np.load(digits / "samples.npz")["image"]
     teacher = Course(images, digits / "model.onnx", {}, None, None, 0, torch.device("cpu")).teacher

@@ -181,6 +181,8 @@ class Course:
                 ):
                     best, kept = bits, {name: own.clone() for name, own in network.state_dict().items()}
                 yield step / (epochs * each)
+            if best == np.inf:  # What is kept is still the untrained network.
+                raise InputError("The winner diverged in its first epoch; search again with another --seed.")
         finally:
             network.load_state_dict(kept)
             network.cpu().eval()
