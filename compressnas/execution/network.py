@@ -66,7 +66,7 @@ class Network(nn.Module):
                     self._constants[value.name] = array
                 elif value.name not in self._slots:
                     self._slots[value.name] = len(self.weights)
-                    self.weights.append(nn.Parameter(_laid_out(to_tensor(array))))
+                    self.weights.append(nn.Parameter(laid_out(to_tensor(array))))
         for name, step in last_reader.items():
             if name not in wanted:
                 step.last_reads.append(name)
@@ -180,8 +180,8 @@ class Network(nn.Module):
         return [value.name for node in opaque for value in nodes.reads(node) if value.name in self.position]
 
 
-def _laid_out(weight: Tensor) -> Tensor:
-    return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
+def laid_out(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 def _reshape_any_batch(reshape: Callable[..., Tensor], baked: int, fixed: bool, x: Tensor, shape: list[int]) -> Tensor:

@@ -40,7 +40,6 @@ def _fingerprint(thing: Any) -> tuple[bytes, str]:
 class Scoring:
     kind: Any  # "rmi", "train", or the user's function of a network.
     recipe: Recipe
-    steps: int
 
     @classmethod
     def of(cls, score: Any, family: Family, taught: bool, published: bool, steps: int | None) -> "Scoring":
@@ -49,7 +48,7 @@ class Scoring:
             raise InputError(f"There is no score '{score}'; use rmi or train.")
         recipe = family.published if published else family.quick
         steps = steps or (recipe.steps if kind == "rmi" else TRAINING_STEPS)
-        return cls(kind, replace(recipe, steps=steps), steps)
+        return cls(kind, replace(recipe, steps=steps))
 
     @property
     def name(self) -> str:
@@ -63,7 +62,7 @@ class Scoring:
         if self.kind == "rmi":
             score, task = course.rmi_score(self.recipe)
             return Evaluator(family, task, self.recipe.shallow, score, seed, device)
-        own = course.trained_score(self.steps) if self.kind == "train" else OwnScore(self.kind)
+        own = course.trained_score(self.recipe.steps) if self.kind == "train" else OwnScore(self.kind)
         return Evaluator(family, course.task, False, own, seed, device)
 
 

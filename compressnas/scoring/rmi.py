@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compressnas.execution.network import laid_out
 from compressnas.recovery.compute import mixed_precision
 from compressnas.spaces.family import Recipe
 
@@ -94,9 +95,8 @@ class RmiScore:
 
     def __call__(self, network: nn.Module, device: torch.device) -> float:
         assert self.lesson.labels is not None
-        inputs, labels = self.lesson.inputs.to(device), self.lesson.labels.to(device)
+        inputs, labels = laid_out(self.lesson.inputs.to(device)), self.lesson.labels.to(device)
         if inputs.ndim == 4:
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
             network = network.to(memory_format=torch.channels_last)
         network, seen = network.to(device).train(), list[Tensor]()
         for part in _parts(network):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from compressnas.execution.network import laid_out
 from compressnas.recovery.compute import mixed_precision
 from compressnas.scoring.rmi import cross_entropy
 
@@ -17,23 +18,18 @@ TEMPERATURE, DISTILLED = 3.0, 0.7
 Example = tuple[Tensor, Tensor, Tensor | None]  # Inputs, labels, and perhaps a teacher's scores.
 
 
-def _laid_out(inputs: Tensor, device: torch.device) -> Tensor:
-    inputs = inputs.to(device)
-    return inputs.contiguous(memory_format=torch.channels_last) if inputs.ndim == 4 else inputs
-
-
 def training_steps(network: nn.Module, examples: Iterable[Example], steps: int, device: torch.device) -> Iterator[int]:
     """AdamW over one cycle. Yields after each step, and ends early if the loss stops being finite."""
     weights = list(network.to(device).parameters())
-    for own in (own for own in weights if own.ndim == 4):
-        own.data = own.data.contiguous(memory_format=torch.channels_last)
+    for own in weights:
+        own.data = laid_out(own.data)
     optimiser = torch.optim.AdamW(weights, weight_decay=DECAY, fused=True)
     for step, (inputs, labels, theirs) in zip(range(1, steps + 1), examples, strict=False):
         optimiser.param_groups[0]["lr"] = RATE * min(
             step / (WARM_UP * steps), (1 - (step - 1) / steps) / (1 - WARM_UP), 1
         )
         with mixed_precision(device):
-            scores = network.train()(_laid_out(inputs, device)).float()
+            scores = network.train()(laid_out(inputs.to(device))).float()
         loss = cross_entropy(scores, labels.to(device))
         if theirs is not None:
             soft = (
@@ -53,7 +49,7 @@ def held_out(network: nn.Module, examples: Iterable[Example], device: torch.devi
     """Top-1 accuracy in percent, and bits for each label."""
     hits, bits = [], []
     for inputs, labels, _ in examples:
-        scores = network.eval()(_laid_out(inputs, device)).cpu()
+        scores = network.eval()(laid_out(inputs.to(device))).cpu()
         hits.append(((scores[:, -1] if scores.ndim > labels.ndim + 1 else scores).argmax(-1) == labels).flatten())
         bits.append(cross_entropy(scores, labels, "none").flatten() / np.log(2))
     return 100 * float(torch.cat(hits).float().mean()), float(torch.cat(bits).mean().nan_to_num(np.inf, np.inf))

@@ -1,5 +1,6 @@
 """What a space of architectures must say besides its choices: its notation, and the network of a plan."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,14 +36,14 @@ class Recipe:
     per_weight: bool = False  # Any small network memorises so few samples, which hides what more weights are worth.
 
 
-class Family(Space):
+class Family(Space, ABC):
     takes = "anything"  # Or "images", or "tokens".
     columns: Sequence[str] = ("arch",)  # Of a benchmark table; joined by spaces, they give the notation.
     quick = published = Recipe()
 
+    @abstractmethod
     def build(self, plan: Plan, task: Task, shallow: bool = False) -> nn.Module:
         """From a batch of samples to class scores. Its direct children's outputs are the features that RMI compares."""
-        raise NotImplementedError
 
     def describe(self, plan: Plan) -> str:
         return " ".join(self.option(choice, index) or str(index) for choice, index in enumerate(plan.tolist()))
