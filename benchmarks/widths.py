@@ -1,90 +1,120 @@
-"""Width optimisation against the usual widths and against random search. Every network is then trained alike.
+"""Searches by training against the usual widths, random search and an LSTM. Every network found is then trained alike.
 
 python benchmarks/widths.py lenet TRAIN.npz TEST.npz       Fashion-MNIST, with `input` and `labels`
 python benchmarks/widths.py lstm TRAIN.txt TEST.txt        Penn Treebank characters
+python benchmarks/widths.py cell TRAIN.txt TEST.txt        a found recurrent cell beside an LSTM that is as fast
 """
 
 import json
 import tempfile
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import typer
-from judging import speedup
+from judging import score, speedup
 
 import compressnas
-from compressnas.pipeline.course import Course
 from compressnas.samples.text import Text
-from compressnas.scoring.training import held_out, training_steps
 from compressnas.spaces import widths as networks
 
 app = typer.Typer()
-CPU = torch.device("cpu")
 
 
 class Contest:
-    def __init__(self, space: compressnas.Widths, usual: list[int], train: Path, test: tuple, steps: int) -> None:
-        self.space, self.usual, self._train, self._steps = space, tuple(usual), train, steps
-        self._course, self._folder = Course(train, None, {}, None, None, 0, CPU), tempfile.TemporaryDirectory()
-        self._fitting = self._course.trained_score(10**6).fitting
-        self._test = [(x, y, None) for x, y in zip(*(own.split(500) for own in test), strict=True)]
-        self.usual_ms = compressnas.measure(self._file(self.usual))[0]["latency_ms"]
-        self.tested = cache(self._tested)
+    def __init__(self, build: Callable[..., Any], usual: list[int], train: Path, test: Path, epochs: int) -> None:
+        self._build, self.usual, self._train, self._test, self._epochs = build, usual, train, test, epochs
+        self._folder = tempfile.TemporaryDirectory()
+        self.feed = {"input": np.load(test)["input"][:1]}
 
-    def _file(self, widths: tuple[int, ...]) -> Path:
-        path = Path(self._folder.name, f"{widths}.onnx")
-        path.write_bytes(self._course.exported(self.space, self.space.function(widths, self._course.task)))
-        return path
+    def search(self, space: Any, **options: Any) -> dict[str, Any]:
+        return compressnas.search(space, data=self._train, epochs=0, **options).report
 
-    def _tested(self, widths: tuple[int, ...], seed: int) -> tuple[float, float]:
-        torch.manual_seed(seed)
-        network, (inputs, labels) = self.space.function(widths, self._course.task), self._fitting
-        picks = torch.randint(len(inputs), (self._steps, 64 if labels.ndim == 1 else 32))
-        list(training_steps(network, ((inputs[own], labels[own], None) for own in picks), self._steps, CPU))
-        return held_out(network, self._test, CPU)
+    def only(self, widths: list[int]) -> compressnas.Widths:
+        return compressnas.Widths(self._build, widths, widths)
 
-    def report(self, name: str, widths: tuple[int, ...], seed: int, **facts: object) -> None:
-        feed = {self._course.name: self._fitting[0][:1].numpy()}
-        faster = speedup(self._file(self.usual), self._file(widths), feed, 1.5)
-        accuracy, bits = self.tested(widths, seed)
-        row = {"name": name, "seed": seed, "widths": widths, "speedup": faster, "accuracy": accuracy, "bits": bits}
+    def trained(self, widths: list[int], seed: int) -> Path:
+        folder = Path(self._folder.name, f"{widths} {seed}")
+        if not folder.exists():
+            options = {"strategy": "random", "steps": 1, "workers": 1, "epochs": self._epochs, "seed": seed}
+            compressnas.search(self.only(widths), folder, data=self._train, **options)
+        return folder / "model.onnx"
+
+    def usual_ms(self, seed: int) -> float:
+        return compressnas.measure(self.trained(self.usual, seed))[0]["latency_ms"]
+
+    def report(self, name: str, widths: list[int], seed: int, **facts: object) -> None:
+        model = self.trained(widths, seed)
+        faster = speedup(self.trained(self.usual, seed), model, self.feed, 1.5)
+        row = {"name": name, "seed": seed, "widths": widths, "speedup": faster, "score": score(model, self._test)}
         print(json.dumps(row | facts), flush=True)
 
-    def run(self, strategy: str, faster: float, seed: int, steps: int, evaluations: int) -> int:
-        options = {
-            "budget": f"{self.usual_ms / faster:.5f}ms",
-            "evaluations": evaluations,
-            "steps": steps,
-            "seed": seed,
-        }
-        report = compressnas.search(
-            self.space, data=self._train, strategy=strategy, epochs=0, surrogate=True, **options
-        ).report
+    def run(self, name: str, space: compressnas.Widths, **options: Any) -> int:
+        report = self.search(space, surrogate=True, **options)
         used = report["search"]["evaluations"]
-        self.report(f"{strategy} at {faster}x", tuple(json.loads(report["architecture"])), seed, evaluations=used)
+        self.report(name, json.loads(report["architecture"]), options["seed"], evaluations=used)
         return used
 
 
-@app.command()
-def lenet(train: Path, test: Path, seeds: int = 3, steps: int = 400, evaluations: int = 40) -> None:
-    space = compressnas.Widths(networks.lenet, [2, 4, 16, 16], [16, 32, 256, 128], [2, 4, 16, 16])
-    arrays = np.load(test)
-    contest = Contest(space, [6, 16, 120, 84], train, [torch.tensor(arrays[own]) for own in ("input", "labels")], 3000)
-    for seed in range(seeds):
-        contest.report("usual", contest.usual, seed)
-        for faster in (1, 1.5):
-            contest.run("random", faster, seed, steps, contest.run("ratio-greedy", faster, seed, steps, evaluations))
-
-
-@app.command()
-def lstm(train: Path, test: Path, steps: int = 100, final_steps: int = 400, evaluations: int = 24) -> None:
+def windows(train: Path, test: Path, folder: str) -> Path:
     text = Text(test, Text(train).vocabulary)
-    windows = [torch.tensor(np.array([list(text[i].values())[own] for i in range(1000)])).long() for own in (0, 1)]
-    contest = Contest(compressnas.Widths(networks.lstm, [32] * 3, [384] * 3), [256] * 3, train, windows, final_steps)
-    contest.report("usual", contest.usual, 0)
-    contest.run("ratio-greedy", 1.3, 0, steps, evaluations)
+    inputs, labels = (np.array([list(text[i].values())[own] for i in range(1000)], np.int64) for own in (0, 1))
+    np.savez(path := Path(folder, "test.npz"), input=inputs, labels=labels)
+    return path
+
+
+@app.command()
+def lenet(train: Path, test: Path, seeds: str = "0,1,2", steps: int = 400, evaluations: int = 36) -> None:
+    space = compressnas.Widths(networks.lenet, [2, 4, 16, 16], [16, 48, 256, 128], [2, 4, 16, 16])
+    contest = Contest(networks.lenet, [6, 16, 120, 84], train, test, epochs=4)
+    for seed in map(int, seeds.split(",")):
+        contest.report("usual", contest.usual, seed)
+        shared = {"steps": steps, "seed": seed}
+        usual = contest.search(contest.only(contest.usual), strategy="random", workers=1, **shared)
+        goals = {"latency": {"budget": f"{contest.usual_ms(seed):.5f}ms"}}
+        goals["accuracy"] = {"min_score": usual["search"]["winner_score"]}
+        for name, goal in goals.items():
+            used = contest.run(f"greedy at its {name}", space, evaluations=evaluations, **goal, **shared)
+            contest.run(f"random at its {name}", space, strategy="random", evaluations=used, **goal, **shared)
+
+
+@app.command()
+def lstm(train: Path, test: Path, steps: int = 150, evaluations: int = 16) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        contest = Contest(networks.lstm, [256] * 3, train, windows(train, test, folder), epochs=1)
+        contest.report("usual", contest.usual, 0)
+        space, budget = compressnas.Widths(networks.lstm, [32] * 3, [384] * 3), f"{contest.usual_ms(0) / 1.3:.4f}ms"
+        contest.run("greedy", space, budget=budget, evaluations=evaluations, steps=steps, seed=0, time_limit="30m")
+
+
+@app.command()
+def cell(train: Path, test: Path, steps: int = 40, evaluations: int = 48) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"strategy": "reinforce", "steps": steps, "evaluations": evaluations, "epochs": 1}
+        found, held_out = (
+            compressnas.search("rnn-cell", f"{folder}/cell", data=train, **options),
+            windows(train, test, folder),
+        )
+        print(
+            json.dumps(
+                {"score": score(found.path, held_out)}
+                | {key: found.report[key] for key in ("message", "architecture", "search", "seconds")}
+            )
+        )
+        task, feed = compressnas.Task((64,), *[len(Text(train).vocabulary)] * 2), {"input": np.zeros((1, 64), np.int64)}
+
+        def ratio(width: int) -> float:
+            network = networks.lstm([width] * 2, task)
+            torch.onnx.export(
+                network, (torch.tensor(feed["input"]),), f"{folder}/lstm.onnx", input_names=["input"], dynamo=False
+            )
+            return speedup(found.path, Path(folder, "lstm.onnx"), feed, 0.6)
+
+        width = min(range(64, 321, 16), key=lambda own: abs(np.log(ratio(own))))
+        contest = Contest(networks.lstm, [width] * 2, train, held_out, epochs=1)
+        contest.report("lstm", contest.usual, 0, speedup_over_the_cell=ratio(width))
 
 
 if __name__ == "__main__":

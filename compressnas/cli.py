@@ -1,10 +1,10 @@
 """The command line. It parses arguments, calls the Python function of the same name, and prints."""
 
+import gc
 import json
 import os
 import sys
 import time
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -42,8 +42,12 @@ TimeLimit = Annotated[str, Option(help="For the whole command, as 90s or 10m.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def _call(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    keywords = {name: value for name, value in options.items() if name not in ("models", "as_json")}
+def _call(name: str, options: dict[str, Any]) -> Any:
+    gc.disable()  # Searching the imported libraries for garbage, now and at the exit, would take a third of a second.
+    function = getattr(compressnas, name)
+    gc.freeze()
+    gc.enable()
+    keywords = {key: value for key, value in options.items() if key not in ("models", "as_json")}
     return function(*options.get("models") or (), **keywords)
 
 
@@ -86,8 +90,7 @@ def compress(
     device: Compute = "auto",
 ) -> None:
     """Shrink a model to a latency or quality goal, and verify it on the target."""
-    started = time.monotonic()  # Before the first use of the function, which imports torch.
-    _conclude(compressnas.compress(**locals(), progress=True))
+    _conclude(_call("compress", locals() | {"progress": True, "started": time.monotonic()}))
 
 
 @app.command()
@@ -133,15 +136,14 @@ def search(
     batch: Batch = None,
     percentile: Percentile = None,
     ort_library: OrtLibrary = None,
-    min_fidelity: Annotated[float, Option(help="The floor for the winner's agreement with the teacher.")] = 0,
+    min_fidelity: Annotated[float, Option(help="The floor for agreement with the teacher, or else the labels.")] = 0.05,
     seed: int = 0,
     shape: Shape = None,
     preprocess: Preprocess = None,
     device: Compute = "auto",
 ) -> None:
     """Find an architecture under a latency budget, train it, and verify it on the target."""
-    started = time.monotonic()
-    _conclude(compressnas.search(**locals(), progress=True))
+    _conclude(_call("search", locals() | {"progress": True, "started": time.monotonic()}))
 
 
 @app.command()
@@ -159,7 +161,7 @@ def export(
     preprocess: Preprocess = None,
 ) -> None:
     """Write a model as one ONNX file, with an engine on a TensorRT target, checked there."""
-    _conclude(compressnas.export(**locals()))
+    _conclude(_call("export", locals()))
 
 
 @app.command()
@@ -201,7 +203,7 @@ def profile(
     time_limit: TimeLimit = "10m",
 ) -> None:
     """Measure a latency table that covers the models' plans, or common layers."""
-    typer.echo(f"Wrote {_call(compressnas.profile, locals() | {'progress': True})}.")
+    typer.echo(f"Wrote {_call('profile', locals() | {'progress': True})}.")
 
 
 def _print_times(rows: list[dict[str, Any]], as_json: bool, how: str) -> None:
@@ -228,7 +230,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict the models' latency from a table."""
-    _print_times(_call(compressnas.predict, locals()), as_json, "predicted")
+    _print_times(_call("predict", locals()), as_json, "predicted")
 
 
 @app.command()
@@ -245,7 +247,7 @@ def measure(
     as_json: Json = False,
 ) -> None:
     """Measure the models' latency on the target."""
-    _print_times(_call(compressnas.measure, locals()), as_json, "measured")
+    _print_times(_call("measure", locals()), as_json, "measured")
 
 
 def _first_of(names: list[str]) -> str:
@@ -265,7 +267,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show what can shrink, what cannot, and why."""
-    found = _call(compressnas.inspect, locals())
+    found = _call("inspect", locals())
     if as_json:
         typer.echo(json.dumps(found, indent=2))
         return

@@ -22,6 +22,7 @@ from compressnas.pipeline.finals import Finals
 from compressnas.pipeline.goals import Goal
 from compressnas.pipeline.progress import Clock
 from compressnas.pipeline.space_latency import SpaceLatency
+from compressnas.pipeline.training import train
 from compressnas.scoring.teaching import stage_names, surest
 from compressnas.spaces.nb201 import Nb201
 
@@ -59,7 +60,27 @@ def test_a_winner_that_diverges_at_once_is_not_shipped_untrained(digits):
     network = own_space.build(course.task, 8, 0, None)
     torch.nn.init.constant_(network[1].weight, float("nan"))
     with pytest.raises(InputError, match="diverged"):
-        list(course.train(network, 2))
+        list(train(course, network, 2))
+
+
+def test_the_fastest_scored_plan_comes_before_the_spaces_own_fastest(monkeypatch):
+    latency, plans = SpaceLatency(own_space.sound, None, None), np.array([[9, 3, 0], [2, 1, 0], [0, 0, 0]])
+    latency.learn(plans.tolist(), [0.9, 0.8, 0.2])
+    monkeypatch.setattr(Finals, "_ms", lambda self, plan: {9: 2, 2: 0.99, 0: 0.2}[plan[0]])
+    finals = Finals(own_space.sound, None, None, latency, Goal(budget_ms=1), Clock(60, False), None)
+    assert finals.winner(plans[:2], plans[2])[0].tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize("taught", [False, True])
+def test_a_network_that_learns_nothing_is_no_success(digits, tmp_path, taught):
+    def blind(task, width):
+        layers = torch.nn.Flatten(), torch.nn.Hardtanh(-2, -1), torch.nn.Linear(64, task.classes)
+        return torch.nn.Sequential(torch.nn.ReLU(), *layers)
+
+    options = {"data": digits / "samples.npz", "teacher": digits / "model.onnx" if taught else None, "epochs": 1}
+    result = compressnas.search(compressnas.Choices(blind, width=[1]), tmp_path, score=lambda _: 1, **options)
+    assert result.status == "missed" and result.fidelity == 0 and "below --min-fidelity" in result.report["message"]
+    assert (tmp_path / "closest.onnx").exists() and not (tmp_path / "model.onnx").exists()
 
 
 def test_the_teachers_stages_and_surest_samples(digits):

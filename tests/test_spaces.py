@@ -10,7 +10,7 @@ import torch
 from compressnas.pipeline.bench import run_here
 from compressnas.pipeline.course import CIFAR, Course
 from compressnas.pipeline.survey import parameters
-from compressnas.scoring.rmi import cka
+from compressnas.scoring.rmi import cka, gram
 from compressnas.spaces import darts, nb101, rnn_cell
 from compressnas.spaces.catalogue import SPACES
 from compressnas.spaces.nb201 import Nb201
@@ -21,11 +21,11 @@ INCEPTION += "conv3x3-bn-relu conv3x3-bn-relu conv3x3-bn-relu maxpool3x3 output"
 
 
 def test_cka():
-    assert cka(torch.tensor([[1.0], [2], [3]]), torch.tensor([[1.0], [3], [2]])).item() == pytest.approx(0.25)
+    assert cka(torch.tensor([[1.0], [2], [3]]), gram(torch.tensor([[1.0], [3], [2]]))).item() == pytest.approx(0.25)
     x = torch.randn(12, 5, generator=torch.Generator().manual_seed(0))
-    assert cka(x, 3 * x @ torch.linalg.qr(x.T @ x)[0] + 7).item() == pytest.approx(1, abs=1e-5)
+    assert cka(x, gram(3 * x @ torch.linalg.qr(x.T @ x)[0] + 7)).item() == pytest.approx(1, abs=1e-5)
     constant = torch.ones(12, 3, requires_grad=True)
-    (value := cka(constant, x)).backward()
+    (value := cka(constant, gram(x))).backward()
     assert value == 0 and constant.grad.isfinite().all()
 
 
@@ -116,5 +116,5 @@ def test_notation_reads_back_and_the_export_matches(name, random):
     torch.manual_seed(0)
     network = space.build(plans[0], course.task, shallow=True).eval()
     others = random.integers(9, size=(3, 11)) if tokens else inputs[:3]  # Another batch size, and another length.
-    (output,) = run_here(course.exported(space, network))({"x": others})
+    (output,) = run_here(exported(course, space, network).content)({"x": others})
     np.testing.assert_allclose(output, network(torch.from_numpy(others)).detach(), atol=1e-4, rtol=1e-3)

@@ -1,11 +1,11 @@
+import contextlib
 import json
-import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import rigs
 from graphs import PATTERNS
@@ -73,17 +73,14 @@ def test_a_device_that_hangs_or_is_full(board, program, text, cause):
     assert board.left_nothing()
 
 
-def _children(pid):
-    return [int(own) for task in Path(f"/proc/{pid}/task").iterdir() for own in (task / "children").read_text().split()]
-
-
 def test_a_lost_connection_is_exit_4_and_the_next_run_resumes(board, digits, tmp_path):
     table = tmp_path / "table.json"
     line = [sys.executable, "-m", "compressnas", "profile", digits / "model.onnx", "--levers", "width", "--out", table]
     with subprocess.Popen([*line, "--target", board.address()], stderr=subprocess.PIPE, text=True) as run:
         rigs.wait_for(lambda: table.exists() and sum(read_table(table).variants.values()) >= 2, 60)
-        for child in _children(run.pid):
-            os.kill(child, signal.SIGKILL)
+        for child in psutil.Process(run.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # One may end of itself, or with another.
+                child.kill()
         assert run.wait(30) == 4 and "run again" in run.stderr.read()
     before = read_table(table)
     compressnas.profile(digits / "model.onnx", levers="width", out=table, target=board.address())

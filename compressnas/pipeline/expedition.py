@@ -1,69 +1,27 @@
 """One search's course: ask, score or look up, journal, tell."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from inspect import getmodule, getsource
-from pickle import PicklingError
+from dataclasses import replace
 from typing import Any
 
-import cloudpickle
-
-from compressnas.errors import InputError, first_line
-from compressnas.files import content_key
-from compressnas.pipeline.course import Course
+from compressnas.errors import InputError
 from compressnas.pipeline.progress import Clock
 from compressnas.scoring.journal import Journal
-from compressnas.scoring.training import OwnScore
-from compressnas.scoring.workers import TIMED_OUT, Evaluator, Outcome, Workers
-from compressnas.spaces.family import Family, Recipe
-from compressnas.strategies.search import FAILED, Search
+from compressnas.scoring.workers import TIMED_OUT, Outcome, Workers
+from compressnas.spaces.family import Family
+from compressnas.strategies.search import BATCH, FAILED, Options, Search
 from compressnas.strategies.space import Plan
 
-TRAINING_STEPS = 300
 HOPELESS = 24  # Failures, with no success, after which the fault is not the candidates'.
+SCORING = 0.85  # The share of the time that is left.
 
 
-def _fingerprint(thing: Any) -> tuple[bytes, str]:
-    """Changes with the thing's state and, for a user's, with the code of its module, which a pickle only names."""
-    module, source = getmodule(getattr(thing, "function", thing)), ""
-    if module and not module.__name__.startswith("compressnas."):
-        with suppress(OSError, TypeError):
-            source = getsource(module)
-    try:
-        return cloudpickle.dumps(thing), source
-    except (TypeError, PicklingError) as error:
-        raise InputError(f"The space or the score cannot go to a worker ({first_line(error)}); change it.") from error
-
-
-@dataclass(frozen=True)
-class Scoring:
-    kind: Any  # "rmi", "train", or the user's function of a network.
-    recipe: Recipe
-
-    @classmethod
-    def of(cls, score: Any, family: Family, taught: bool, published: bool, steps: int | None) -> "Scoring":
-        kind = score.strip().lower() if isinstance(score, str) else score or ("rmi" if taught else "train")
-        if kind not in ("rmi", "train") and not callable(kind):
-            raise InputError(f"There is no score '{score}'; use rmi or train.")
-        recipe = family.published if published else family.quick
-        steps = steps or (recipe.steps if kind == "rmi" else TRAINING_STEPS)
-        return cls(kind, replace(recipe, steps=steps))
-
-    @property
-    def name(self) -> str:
-        return self.kind if isinstance(self.kind, str) else "own"
-
-    def journal(self, family: Family, course: Course) -> Journal:
-        own = self.kind if isinstance(self.kind, str) else content_key(*_fingerprint(self.kind))
-        return Journal(content_key(*_fingerprint(family), course.key, own, self.recipe))
-
-    def evaluator(self, family: Family, course: Course, seed: int, device: str) -> Evaluator:
-        if self.kind == "rmi":
-            score, task = course.rmi_score(self.recipe)
-            return Evaluator(family, task, self.recipe.shallow, score, seed, device)
-        own = course.trained_score(self.recipe.steps) if self.kind == "train" else OwnScore(self.kind)
-        return Evaluator(family, course.task, False, own, seed, device)
+def paced(options: Options, run: str, workers: Workers, journal: Journal, clock: Clock) -> Options:
+    """The pace is journalled, so that a search resumes the same way on other workers and at another hour."""
+    if journal.get(key := f"run {run}") is None:
+        seconds = SCORING * max(clock.left, 0.2 * clock.limit) * len(workers)
+        journal[key] = {"seconds": seconds, "batch": max(BATCH, 2 * len(workers))}
+    return replace(options, **journal.get(key))
 
 
 def explore(

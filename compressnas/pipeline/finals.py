@@ -10,15 +10,20 @@ import torch
 
 from compressnas.errors import InputError
 from compressnas.latency.timing import Comparison, Estimate
+from compressnas.pipeline import survey
 from compressnas.pipeline.bench import Bench, run_here
 from compressnas.pipeline.course import Course
+from compressnas.pipeline.drop_in import exported
 from compressnas.pipeline.goals import Floor, Goal
 from compressnas.pipeline.progress import Clock
 from compressnas.pipeline.report import judged, new_report, result_of, target_facts
 from compressnas.pipeline.result import Result
 from compressnas.pipeline.space_latency import SpaceLatency
-from compressnas.recovery.fidelity import Judge
+from compressnas.pipeline.training import train
+from compressnas.recovery.fidelity import LabelJudge
+from compressnas.spaces.benchmark import Benchmark
 from compressnas.spaces.family import Family
+from compressnas.strategies.search import Search
 from compressnas.strategies.space import Plan
 
 MAX_FINALISTS = 12
@@ -61,27 +66,59 @@ class Finals:
                     timed.append((ms, plan))
                     if np.isfinite(ms):
                         self.latency.learn([plan.tolist()] * 2, [ms] * 2)
-            ms, plan = min([(self._ms(fastest), fastest), *timed], key=lambda own: own[0])
+            quickest = sorted(ranking, key=lambda own: self.latency(own[None])[0])[:1]
+            for plan in (*quickest, fastest):  # The space's fastest comes last, since it may never have been scored.
+                timed.append((self._ms(plan), plan))
+                if min(own[0] for own in timed) <= self.goal.budget_ms:
+                    break
+        ms, plan = min(timed, key=lambda own: own[0])
         return plan, ms
 
-    def reports_only(self, status: str, message: str, ms: float | None) -> Result:
+    def conclude(self, found: Search, by_mode: bool, epochs: int, floor: Floor) -> Result:
+        ranking, feasible, goal = [own.plan for own in found.ranking(by_mode)], found.feasible, self.goal
+        best = max((own for own in found.trials.values() if own.fits), key=lambda own: own.score, default=None)
+        plan = ranking[0] if ranking else best.plan if best else feasible.fastest
+        ms = float(feasible.times(plan[None])[0]) if feasible.latency else None
+        if goal.budget_ms and not self.looked_up and (ranking or not best):
+            plan, ms = self.winner(ranking, feasible.fastest)
+        if isinstance(found.space, Benchmark):
+            plan = found.space.plans[found.space.rows(plan[None])[0]]
+        name, interrupted = self.family.describe(plan), found.notes.pop("interrupted", False)
+        summary, least = survey.summary_of(found, self.family, plan), found.options.min_score
+        if ms is not None and ms > (goal.budget_ms or np.inf):
+            message = f"The budget {goal.label} is out of reach: the least latency found is {ms:.4g} ms, by {name}."
+            result = self._reports_only("missed", message, ms if np.isfinite(ms) else None)
+        elif least is not None and (summary["winner_score"] is None or summary["winner_score"] < least):
+            seen = f"the best score found is {best.score:.4g}" if best and not ranking else "none that reach it fit"
+            result = self._reports_only("missed", f"--min-score {least} is out of reach: {seen}.", ms)
+        elif not epochs or interrupted:
+            timed = f", predicted to take {ms:.4g} ms" if ms else ""
+            untried = "trained" if summary["winner_score"] is not None else "scored or trained: nothing else fits"
+            result = self._reports_only("predicted", f"The search found {name}{timed}. It was not {untried}.", ms)
+        else:
+            result = self._trained(plan, ms, epochs, floor)
+        result.report |= {"architecture": name, "drawing": self.family.edges(plan), "search": summary}
+        result.report["interrupted"] = interrupted or result.report.get("interrupted", False)
+        return result
+
+    def _reports_only(self, status: str, message: str, ms: float | None) -> Result:
         goal = {"label": self.goal.label if self.goal.budget_ms else "best", "budget_ms": self.goal.budget_ms}
         facts = {} if self.looked_up else target_facts(self.bench, None)
         return Result(new_report(status, message, predicted_ms=ms, goal=goal, **facts), b"", None)
 
-    def trained(self, plan: Plan, ms: float | None, epochs: int, floor: Floor, seed: int) -> Result:
+    def _trained(self, plan: Plan, ms: float | None, epochs: int, floor: Floor) -> Result:
         course, bench = self.course, replace(self.bench, device=None) if self.looked_up else self.bench
         with torch.random.fork_rng([]), self.clock.stage("Training the winner") as advance:
-            torch.manual_seed(seed)
+            torch.manual_seed(course.seed)
             network, interrupted = self.family.build(plan, course.task), False
             try:
-                with closing(course.train(network, epochs)) as shares:
+                with closing(train(course, network, epochs)) as shares:
                     for share in shares:
                         advance(share)
             except KeyboardInterrupt:
                 interrupted = True
         with self.clock.stage("Verifying"):
-            own = course.as_subject(course.exported(self.family, network))
+            own = exported(course, self.family, network)
             original = course.subject or own
             if any(not np.isfinite(output).all() for output in run_here(own.content)(own.feed)):
                 raise InputError("The winner diverged in training; search again with another --seed or more --steps.")
@@ -94,15 +131,13 @@ class Finals:
             judge = (
                 course.judge
                 if course.subject
-                else Judge(own.original, run_here(own.content), course.require_targets(), None)
+                else LabelJudge(own.original, run_here(own.content), course.require_targets())
             )
             verdict = judged(self.goal, floor, own.content, own.model, times, original, bench, judge)
         result = result_of(
             replace(verdict, details={"predicted_ms": ms}), original, self.bench, {"interrupted": interrupted}
         )
-        result.report |= self._as_a_search(
-            result.report, compared=course.subject is not None and bench.device is not None
-        )
+        result.report |= self._as_a_search(result.report, compared=bool(course.subject and bench.device))
         return result
 
     def _as_a_search(self, report: dict[str, Any], compared: bool) -> dict[str, Any]:
@@ -110,13 +145,16 @@ class Finals:
         if compared and report["status"] != "missed":
             return {}
         blank = ["original_ms", "original_interval_ms", "speedup", "speedup_interval"] * (not compared)
-        blank += ["fidelity", "fidelity_interval", "model"] * (self.course.subject is None)
+        blank += ["model"] * (self.course.subject is None)
         blank += ["target"] * bool(self.looked_up)
         ms, metric = report["latency_ms"] or report["predicted_ms"], report["metric"]
         how = "measured" if report["latency_ms"] else f"predicted by {self.looked_up or 'the table'}, not measured"
         message = f"The network takes {ms:.3g} ms ({how})"
         message += f", with {metric['name']} {metric['result']:.4g}" if metric else ""
-        message += f", at fidelity {report['fidelity']:.3f}" if self.course.subject else ""
-        message += ", which misses the budget or --min-fidelity." if report["status"] == "missed" else "."
+        message += f", at fidelity {report['fidelity']:.3f} to the {'teacher' if self.course.subject else 'labels'}"
+        if report["fidelity"] < (least := report["goal"]["min_fidelity"]):
+            message += f", which is below --min-fidelity {least:g}; give more --epochs or samples, or a larger budget"
+        elif report["status"] == "missed":
+            message += f", which misses the budget of {self.goal.label}"
         original = metric and self.course.subject and metric["original"]
-        return dict.fromkeys(blank) | {"message": message, "metric": metric and metric | {"original": original}}
+        return dict.fromkeys(blank) | {"message": f"{message}.", "metric": metric and metric | {"original": original}}

@@ -1,6 +1,7 @@
 """Find an architecture under a latency budget, train it, and verify it on the target."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from compressnas.files import content_key
 from compressnas.pipeline import goals, survey
 from compressnas.pipeline.bench import open_bench
 from compressnas.pipeline.course import Course
-from compressnas.pipeline.expedition import Scoring, explore
+from compressnas.pipeline.expedition import explore, paced
 from compressnas.pipeline.finals import Finals
 from compressnas.pipeline.progress import Clock
 from compressnas.pipeline.report import command_line
 from compressnas.pipeline.result import Result, checked_folder, publish
+from compressnas.pipeline.scorers import Scoring
 from compressnas.pipeline.space_latency import SpaceLatency
 from compressnas.recovery.compute import compute_device
 from compressnas.scoring.workers import Outcome, open_workers
@@ -26,10 +28,11 @@ from compressnas.spaces.catalogue import Numbers, open_space
 from compressnas.spaces.family import Family
 from compressnas.strategies.catalogue import FOR_WIDTHS, STRATEGIES, check_strategy
 from compressnas.strategies.feasible import Feasible
-from compressnas.strategies.search import BATCH, FAILED, Options, Search
+from compressnas.strategies.search import Options, Search
 
 EPOCHS = 30
-PROBING, SCORING = 0.2, 0.85  # Shares of the time limit, and then of what is left of it.
+PROBING = 0.2  # A share of the time limit.
+ABOVE_CHANCE = 0.05  # A new network owes the teacher no likeness, but one that has learned nothing is no result.
 
 
 def search(
@@ -67,7 +70,7 @@ def search(
     batch: int | None = None,
     percentile: float | str | None = None,
     ort_library: TargetName | None = None,
-    min_fidelity: float = 0,
+    min_fidelity: float = ABOVE_CHANCE,
     seed: int = 0,
     shape: Any = None,
     preprocess: str | None = None,
@@ -93,58 +96,41 @@ def search(
     folder = checked_folder(out, [data, teacher, table, benchmark])
     needed = [own for own in (score_column, latency_column) if own]
     listed = Benchmark(Path(benchmark).expanduser(), family, needed, list(named.values())) if benchmark else None
-    course = Course(
-        data, teacher, goals.parse_shapes(shape), preprocess, batch, goals.check_seed(seed), compute_device(device)
-    )
+    shapes, compute = goals.parse_shapes(shape), compute_device(device)
+    course = Course(data, teacher, shapes, preprocess, batch, goals.check_seed(seed), compute)
     family.check(course.task)
     if epochs or not (score_column or callable(score)):
         course.require_targets()
     scoring = Scoring.of(score, family, teacher is not None, published, steps)
-    journal, within = scoring.journal(family, course), listed or family
+    journal, within, limit = scoring.journal(family, course), listed or family, goal.budget_ms or np.inf
+    options = Options(evaluations or 1000, seed=seed, min_score=min_score, encoding=encoding, surrogate=surrogate)
+    options, outcomes = replace(options, trees=scoring.recipe.trees), list[Outcome]()
 
     with open_bench(target, table, threads, batch, goals.parse_percentile(percentile), ort_library) as bench:
-        latency, limit = SpaceLatency(family, course, bench), goal.budget_ms or np.inf
-        run = content_key(
-            strategy, limit, min_score, evaluations, clock.limit, bench.identity, course.shapes, bench.given
-        )
+        latency, feasible = SpaceLatency(family, course, bench), Feasible(within)
         if listed and latency_column:
             feasible = Feasible(within, partial(listed.look_up, latency_column), limit)
         elif goal.budget_ms or min_score is not None or strategy in FOR_WIDTHS:
             with clock.stage("Measuring the latency table") as advance:
                 feasible = latency.feasible(within, limit, PROBING * clock.limit, journal, advance)
-        else:
-            feasible = Feasible(within)
-        finals = Finals(family, course, bench, latency, goal, clock, latency_column)
-        options = partial(
-            Options,
-            evaluations or 1000,
-            seed=seed,
-            min_score=min_score,
-            encoding=encoding,
-            surrogate=surrogate,
-            trees=scoring.recipe.trees,
-        )
-        outcomes: list[Outcome] = []
         if not len(feasible.draw(np.random.default_rng(0), 1)):
-            found = Search(STRATEGIES["random"], feasible, options())
+            found = Search(STRATEGIES["random"], feasible, options)
         elif listed and score_column:
-            found = Search(STRATEGIES[strategy], feasible, options())
+            found = Search(STRATEGIES[strategy], feasible, options)
             found.run(lambda plan: listed.look_up(score_column, plan[None])[0])
         else:
-            with open_workers(scoring.evaluator(family, course, seed, device), workers, ray, timeout) as pool:
-                # Journalled, so that a search resumes the same way on other workers and at another hour.
-                if journal.get(f"run {run}") is None:
-                    seconds = SCORING * max(clock.left, 0.2 * clock.limit) * len(pool)
-                    journal[f"run {run}"] = {"seconds": seconds, "batch": max(BATCH, 2 * len(pool))}
-                found = Search(STRATEGIES[strategy], feasible, options(**journal.get(f"run {run}")))
+            run = content_key(strategy, limit, min_score, evaluations, clock.limit, latency.key)
+            with open_workers(scoring.evaluator(family, course, device), workers, ray, timeout) as pool:
+                found = Search(STRATEGIES[strategy], feasible, paced(options, run, pool, journal, clock))
                 with clock.stage(f"Searching by {strategy}") as advance:
                     outcomes = explore(found, family, pool, journal, clock, advance)
-        result = _conclude(found, finals, published and not score_column, epochs, floor)
+        finals = Finals(family, course, bench, latency, goal, clock, latency_column)
+        result = finals.conclude(found, published and not score_column, epochs, floor)
 
     result.report["search"] |= {"strategy": strategy, "score": score_column or scoring.name}
     result.report["search"] |= {"journal": None if score_column else str(journal.path)}
     result.report |= {
-        "trials": _trials(found, family, outcomes),
+        "trials": survey.trials_of(found, family, outcomes),
         "landscape": survey.of_benchmark(listed, score_column, named)
         if listed and score_column
         else survey.of_trials(found, family, course.task),
@@ -165,53 +151,3 @@ def _check(family: Family, strategy: str, encoding: str, counts: dict[str, int |
     for name, count in (counts | {"epochs": epochs or None}).items():
         if count is not None and count < 1:
             raise InputError(f"--{name} is {count}; give {int(name != 'epochs')} or more.")
-
-
-def _trials(found: Search, family: Family, outcomes: list[Outcome]) -> list[dict[str, Any]]:
-    errors = [own.get("error") for own in outcomes] + [None] * len(found.trials)
-    return [
-        {
-            "architecture": family.describe(own.plan),
-            "score": own.score if own.score > FAILED else None,
-            "latency_ms": own.latency if found.feasible.latency and np.isfinite(own.latency) else None,
-            "fits": own.fits,
-            **({"error": error} if error else {}),
-        }
-        for own, error in zip(found.trials.values(), errors, strict=False)
-    ]
-
-
-def _conclude(found: Search, finals: Finals, by_mode: bool, epochs: int, floor: goals.Floor) -> Result:
-    ranking, feasible, goal, family = found.ranking(by_mode), found.feasible, finals.goal, finals.family
-    best = max((own for own in found.trials.values() if own.fits), key=lambda own: own.score, default=None)
-    plan = ranking[0].plan if ranking else best.plan if best else feasible.fastest
-    ms = float(feasible.times(plan[None])[0]) if feasible.latency else None
-    if goal.budget_ms and not finals.looked_up and (ranking or not best):
-        plan, ms = finals.winner([own.plan for own in ranking], feasible.fastest)
-    if isinstance(found.space, Benchmark):
-        plan = found.space.plans[found.space.rows(plan[None])[0]]
-    trial, name = found.trials.get(found.space.key(plan)), family.describe(plan)
-    interrupted = found.notes.pop("interrupted", False)
-    if ms is not None and ms > (goal.budget_ms or np.inf):
-        message = f"The budget {goal.label} is out of reach: the least latency found is {ms:.4g} ms, by {name}."
-        result = finals.reports_only("missed", message, ms if np.isfinite(ms) else None)
-    elif best and not ranking:
-        message = f"--min-score {found.options.min_score} is out of reach: the best score found is {best.score:.4g}."
-        result = finals.reports_only("missed", message, ms)
-    elif not epochs or interrupted:
-        timed = f", predicted to take {ms:.4g} ms" if ms else ""
-        result = finals.reports_only("predicted", f"The search found {name}{timed}. It was not trained.", ms)
-    else:
-        result = finals.trained(plan, ms, epochs, floor, found.options.seed)
-    summary = {
-        "evaluations": len(found.trials),
-        "failed": sum(own.score == FAILED for own in found.trials.values()),
-        "winner_score": trial.score if trial and trial.score > FAILED else None,
-        "best_observed": best
-        and best.score > FAILED
-        and {"architecture": family.describe(best.plan), "score": best.score}
-        or None,
-    }
-    result.report |= {"architecture": name, "drawing": family.edges(plan), "search": summary | found.notes}
-    result.report["interrupted"] = interrupted or result.report.get("interrupted", False)
-    return result

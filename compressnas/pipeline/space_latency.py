@@ -13,6 +13,7 @@ from compressnas.latency import profiling
 from compressnas.latency.predictor import Predictor
 from compressnas.pipeline.bench import Bench
 from compressnas.pipeline.course import Course
+from compressnas.pipeline.drop_in import exported
 from compressnas.pipeline.prediction import predicted_ms
 from compressnas.pipeline.subject import Subject
 from compressnas.scoring.journal import Journal
@@ -33,6 +34,11 @@ class SpaceLatency:
         self._weights = np.zeros(0)
         self._refusal = ""
 
+    @property
+    def key(self) -> str:
+        """Of what the times depend on, besides the space."""
+        return content_key(self._bench.identity, self._course.shapes, self._bench.given)
+
     def _design(self, plans: np.ndarray) -> np.ndarray:
         return np.column_stack([np.ones(len(plans)), self._family.features(plans)])
 
@@ -50,9 +56,7 @@ class SpaceLatency:
     def untrained(self, plan: Plan) -> Subject | None:
         """None if it cannot be built."""
         try:
-            return self._course.as_subject(
-                self._course.exported(self._family, self._family.build(plan, self._course.task))
-            )
+            return exported(self._course, self._family, self._family.build(plan, self._course.task))
         except Exception as error:  # Users' code runs here.
             self._refusal = first_line(error)
             return None
@@ -97,7 +101,7 @@ class SpaceLatency:
         self, space: Space, budget: float, seconds: float, journal: Journal, advance: Callable[[float], None]
     ) -> Feasible:
         """A search that resumes must draw what it drew before, so the probes are journalled."""
-        key = f"latency {content_key(budget, self._bench.identity, self._course.shapes, self._bench.given)}"
+        key = f"latency {content_key(budget, self.key)}"
         if stored := journal.get(key):
             self.learn(*stored)
         else:

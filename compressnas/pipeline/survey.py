@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compressnas.scoring.workers import Outcome
 from compressnas.spaces.benchmark import Benchmark
 from compressnas.spaces.family import Family, Task
 from compressnas.strategies import landscape
@@ -15,6 +16,32 @@ from compressnas.strategies.space import Plan
 
 ENOUGH_SCORES = 20
 MAX_DOTS, MAX_COUNTED = 1500, 60
+
+
+def trials_of(found: Search, family: Family, outcomes: list[Outcome]) -> list[dict[str, Any]]:
+    errors = [own.get("error") for own in outcomes] + [None] * len(found.trials)
+    return [
+        {
+            "architecture": family.describe(own.plan),
+            "score": own.score if own.score > FAILED else None,
+            "latency_ms": own.latency if found.feasible.latency and np.isfinite(own.latency) else None,
+            "fits": own.fits,
+            **({"error": error} if error else {}),
+        }
+        for own, error in zip(found.trials.values(), errors, strict=False)
+    ]
+
+
+def summary_of(search: Search, family: Family, winner: Plan) -> dict[str, Any]:
+    scored = [own for own in search.trials.values() if own.score > FAILED]
+    best = max((own for own in scored if own.fits), key=lambda own: own.score, default=None)
+    trial = search.trials.get(search.space.key(winner))
+    return {
+        "evaluations": len(search.trials),
+        "failed": len(search.trials) - len(scored),
+        "winner_score": trial.score if trial and trial.score > FAILED else None,
+        "best_observed": best and {"architecture": family.describe(best.plan), "score": best.score},
+    } | search.notes
 
 
 def parameters(family: Family, plan: Plan, task: Task) -> float:

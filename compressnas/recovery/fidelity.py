@@ -260,5 +260,24 @@ class Judge:
         return score, original
 
 
+class LabelJudge(Judge):
+    """For a network that has no original: its fidelity is to the labels."""
+
+    def __init__(self, model: ir.Model, runner: Runner, samples: Samples) -> None:
+        super().__init__(model, runner, samples, None)
+        self.metric_name = "top-1 accuracy"
+
+    def assess(self, runner: Runner, indices: np.ndarray) -> Quality:
+        decisions, hits = _Decisions(), []
+        for batch, (scores,) in self._rollout(runner, indices):
+            assert batch.labels is not None
+            # With one label for a sequence, its last step counts.
+            picks = scores.argmax(-1).ravel()[-batch.labels.size :]
+            decisions.add(picks, batch.labels)
+            hits.append(picks == batch.labels.ravel())
+        accuracy = 100 * float(np.concatenate(hits).mean())
+        return Quality(*decisions.result(), len(indices), accuracy, accuracy)
+
+
 def _joined(arrays: Sequence[np.ndarray]) -> Any:
     return np.concatenate(arrays) if len({array.shape[1:] for array in arrays}) == 1 else list(arrays)

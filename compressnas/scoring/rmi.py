@@ -25,8 +25,8 @@ def gram(features: Tensor) -> Tensor:
     return kernel * (kernel.square().sum() + 1e-24).rsqrt()
 
 
-def cka(x: Tensor, y: Tensor) -> Tensor:
-    return (gram(x) * gram(y)).sum()
+def cka(features: Tensor, other_gram: Tensor) -> Tensor:
+    return (gram(features) * other_gram.to(features.device)).sum()
 
 
 def pick_stages(shapes: Sequence[Sequence[int]]) -> list[int]:
@@ -58,9 +58,7 @@ class Lesson:
 
     def loss(self, features: Sequence[Tensor], task_loss: Tensor) -> Tensor:
         pairs = zip(reversed(features), reversed(self.grams), strict=False)
-        return (
-            BETA * sum(1 - (gram(own) * theirs.to(own.device)).sum() for own, theirs in pairs) + (1 - BETA) * task_loss
-        )
+        return BETA * sum(1 - cka(own, theirs) for own, theirs in pairs) + (1 - BETA) * task_loss
 
 
 def descend(weights: Iterable[Tensor], loss: Callable[[], Tensor], recipe: Recipe) -> float:

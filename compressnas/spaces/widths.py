@@ -13,6 +13,7 @@ from compressnas.spaces.family import Family, Recipe, Task
 from compressnas.strategies.space import Plan
 
 MAX_LEVELS, MAX_LAYERS = 4096, 200
+BLOCK = 8
 
 
 class Widths(Family):
@@ -53,8 +54,12 @@ class Widths(Family):
         return plan
 
     def features(self, plans: np.ndarray) -> np.ndarray:
+        """Kernels work on whole blocks of channels, and a partly filled one can even cost more than a full one."""
         widths = self.widths(plans).astype(float)
-        return np.hstack([widths, widths**2, widths[:, 1:] * widths[:, :-1]])
+        padded = np.ceil(widths / BLOCK) * BLOCK
+        uneven = (self._least % BLOCK > 0) | (self._steps % BLOCK > 0)
+        stairs = [widths[:, uneven], (padded > widths)[:, uneven]]
+        return np.hstack([padded, padded**2, padded[:, 1:] * padded[:, :-1], *stairs])
 
     def edges(self, plan: Plan) -> list[tuple[str, str, str]]:
         names = ["input", *(f"layer {i}: {own}" for i, own in enumerate(self.widths(plan).tolist(), 1)), "output"]

@@ -10,14 +10,17 @@ def points_needed(dimensions: int) -> int:
     return (dimensions + 1) * (dimensions + 2) // 2
 
 
-def local_quadratic(x: np.ndarray, y: np.ndarray, at: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    """The value, gradient and Hessian at a point, by regression with Gaussian weights."""
+def local_quadratic(
+    x: np.ndarray, y: np.ndarray, at: np.ndarray, stiffness: float = 0
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The value, gradient and Hessian at a point, by regression with Gaussian weights and a ridge on the Hessian."""
     offsets, count = x - at, x.shape[1]
     rows, columns = np.triu_indices(count)
     design = np.hstack([np.ones((len(x), 1)), offsets, offsets[:, rows] * offsets[:, columns]])
     distances = np.square(offsets).mean(1)
     weighted = design.T * np.exp((distances.min() - distances) / (2 * BANDWIDTH**2))
-    theta = np.linalg.solve(weighted @ design + RIDGE * np.eye(design.shape[1]), weighted @ (y - y.mean()))
+    ridge = np.diag(RIDGE + stiffness * (np.arange(design.shape[1]) > count))
+    theta = np.linalg.solve(weighted @ design + ridge, weighted @ (y - y.mean()))
     upper = np.zeros((count, count))
     upper[rows, columns] = theta[1 + count :]
     return float(theta[0] + y.mean()), theta[1 : 1 + count], upper + upper.T

@@ -16,6 +16,7 @@ from compressnas.strategies.search import FAILED, Search, Steps
 SWEEPS = 8
 MAX_SURROGATE_ROUNDS, NEARBY = 50, 200
 MAX_REGRESSION_POINTS = 300
+STIFFNESS = 0.03  # With barely more points than terms, the surrogate would otherwise fit their noise.
 
 Sets = Generator[np.ndarray, np.ndarray, Any]  # Yields sets as [set, item] masks, and is sent their qualities.
 Cost = Callable[[np.ndarray], np.ndarray]
@@ -154,9 +155,16 @@ class _Problem:
             return self.plans(end.value[0][None]), end.value[1]
 
     def guess(self) -> Callable[[np.ndarray], Sequence[float]]:
-        x, scores, _ = self.observations()
-        space = self._search.space
-        return lambda plans: [curvature.local_quadratic(x, scores, at)[0] for at in space.coordinates(plans)]
+        """Scores saturate with width, so they are nearly quadratic only in its logarithm."""
+
+        def logarithmic(x: np.ndarray) -> np.ndarray:
+            return np.log1p(x * self._last) / np.log1p(np.maximum(self._last, 1))
+
+        (x, scores, _), space = self.observations(), self._search.space
+        return lambda plans: [
+            curvature.local_quadratic(logarithmic(x), scores, at, STIFFNESS)[0]
+            for at in logarithmic(space.coordinates(plans))
+        ]
 
 
 def _polish(search: Search, problem: _Problem) -> Steps:

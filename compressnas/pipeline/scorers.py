@@ -1,0 +1,87 @@
+"""How a search's candidates are scored, and the journal that such scores go into."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from inspect import getmodule, getsource
+from pickle import PicklingError
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from compressnas.errors import InputError, first_line
+from compressnas.files import content_key
+from compressnas.pipeline.course import Course, widened
+from compressnas.scoring.journal import Journal
+from compressnas.scoring.rmi import RmiScore
+from compressnas.scoring.teaching import lesson_of
+from compressnas.scoring.training import BATCH, OwnScore, TrainedScore
+from compressnas.scoring.workers import Evaluator
+from compressnas.spaces.family import Family, Recipe, Task
+
+TRAINING_STEPS = 300
+SCORING_BYTES = 200e6
+
+
+def _fingerprint(thing: Any) -> tuple[bytes, str]:
+    """Changes with the thing's state and, for a user's, with the code of its module, which a pickle only names."""
+    module, source = getmodule(getattr(thing, "function", thing)), ""
+    if module and not module.__name__.startswith("compressnas."):
+        with suppress(OSError, TypeError):
+            source = getsource(module)
+    try:
+        return cloudpickle.dumps(thing), source
+    except (TypeError, PicklingError) as error:
+        raise InputError(f"The space or the score cannot go to a worker ({first_line(error)}); change it.") from error
+
+
+def _rmi_score(course: Course, recipe: Recipe) -> tuple[RmiScore, Task]:
+    """And the task at the size that it is scored at."""
+    if course.subject is None:
+        raise InputError("--score rmi needs a trained model; give --teacher, or use --score train.")
+    lesson = lesson_of(course.teacher, recipe.samples, course.seed)
+    inputs = widened(lesson.inputs)
+    if recipe.side and inputs.ndim == 4 and (share := recipe.side / min(inputs.shape[2:])) < 1:
+        inputs = F.interpolate(inputs, scale_factor=share, mode="bilinear", antialias=True)
+    return RmiScore(replace(lesson, inputs=inputs), recipe), replace(course.task, shape=tuple(inputs.shape[1:]))
+
+
+def trained_score(course: Course, steps: int) -> TrainedScore:
+    samples, splits = course.require_targets(), []
+    most = min(int(SCORING_BYTES / 8 / np.prod(course.task.shape)) + 2, steps * BATCH)
+    for indices in (samples.fit[:most], samples.choose[: max(most // 8, 64)]):
+        examples = [own for own in course.examples(indices) if own[0].shape[1:] == course.task.shape]
+        splits.append((torch.cat([own[0] for own in examples]), torch.cat([own[1] for own in examples])))
+    return TrainedScore(splits[0], splits[1], steps)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    kind: Any  # "rmi", "train", or the user's function of a network.
+    recipe: Recipe
+
+    @classmethod
+    def of(cls, score: Any, family: Family, taught: bool, published: bool, steps: int | None) -> "Scoring":
+        kind = score.strip().lower() if isinstance(score, str) else score or ("rmi" if taught else "train")
+        if kind not in ("rmi", "train") and not callable(kind):
+            raise InputError(f"There is no score '{score}'; use rmi or train.")
+        recipe = family.published if published else family.quick
+        steps = steps or (recipe.steps if kind == "rmi" else TRAINING_STEPS)
+        return cls(kind, replace(recipe, steps=steps))
+
+    @property
+    def name(self) -> str:
+        return self.kind if isinstance(self.kind, str) else "own"
+
+    def journal(self, family: Family, course: Course) -> Journal:
+        own = self.kind if isinstance(self.kind, str) else content_key(*_fingerprint(self.kind))
+        return Journal(content_key(*_fingerprint(family), course.key, own, self.recipe))
+
+    def evaluator(self, family: Family, course: Course, device: str) -> Evaluator:
+        if self.kind == "rmi":
+            score, task = _rmi_score(course, self.recipe)
+            return Evaluator(family, task, self.recipe.shallow, score, course.seed, device)
+        own = trained_score(course, self.recipe.steps) if self.kind == "train" else OwnScore(self.kind)
+        return Evaluator(family, course.task, False, own, course.seed, device)

@@ -1,0 +1,43 @@
+"""The full training of a search's winner."""
+
+from collections.abc import Generator
+from itertools import islice
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
+
+from compressnas.errors import InputError
+from compressnas.pipeline.course import Course
+from compressnas.recovery.augment import Augmenter
+from compressnas.scoring.training import BATCH, held_out, training_steps
+
+SETTLING_STEPS, SETTLING_BATCHES = 200, 8  # Until then, batch normalisation's running statistics lag the weights.
+
+
+def _weights(network: nn.Module) -> dict[str, Tensor]:
+    return {name: own.clone() for name, own in network.state_dict().items()}
+
+
+def train(course: Course, network: nn.Module, epochs: int) -> Generator[float, None, None]:
+    """Distil it if there is a teacher, and leave it with its best held-out weights. Yields the share done."""
+    samples, random = course.require_targets(), np.random.default_rng(course.seed)
+    augmenter = Augmenter(course.teacher, course.seed) if course.subject else None
+    each = -(-len(samples.fit) // BATCH)
+    orders = (np.resize(random.permutation(samples.fit), each * BATCH) for _ in range(epochs))
+    examples = (own for order in orders for own in course.examples(order, augmenter))
+    best, kept = np.inf, _weights(network)
+    try:
+        for step in training_steps(network, examples, epochs * each, course.device):
+            if step % each == 0:
+                if step < SETTLING_STEPS:
+                    whole = (own for own in course.examples(samples.fit) if len(own[0]) > 1)
+                    update_bn(islice(whole, SETTLING_BATCHES), network, course.device)
+                if (bits := held_out(network, course.examples(samples.choose), course.device)[1]) < best:
+                    best, kept = bits, _weights(network)
+            yield step / (epochs * each)
+        if best == np.inf:  # What is kept is still the untrained network.
+            raise InputError("The winner diverged in its first epoch; search again with another --seed.")
+    finally:
+        network.load_state_dict(kept)
+        network.cpu().eval()
