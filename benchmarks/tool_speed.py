@@ -1,8 +1,13 @@
-"""The tool's own speed: the executor beside native PyTorch, `inspect` as graphs grow, and memory as samples grow.
+"""The tool's own speed.
 
-python benchmarks/tool_speed.py
+python benchmarks/tool_speed.py executor                 a training step beside native PyTorch's
+python benchmarks/tool_speed.py commands FOLDER          each command, as the layers and the samples grow tenfold
+python benchmarks/tool_speed.py second MODEL SAMPLES     how soon a second budget's plan is selected
 """
 
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,12 +16,15 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
+import typer
 from judging import run_command
 from torch import nn
 
 from compressnas.execution.network import Network
 from compressnas.pipeline.subject import load_subject
 from compressnas.recovery.compute import reuse_freed_memory
+
+app = typer.Typer()
 
 
 class LanguageModel(nn.Module):
@@ -52,32 +60,53 @@ def exported(model: nn.Module, side: int, path: Path) -> Path:
     return path
 
 
-def main(folder: Path) -> None:
+@app.command()
+def executor() -> None:
     reuse_freed_memory()
     for name in ("resnet18", "mobilenet_v3_large"):
-        print("executor / native,", name, step_ratio(torchvision.models.get_model(name), torch.randn(8, 3, 224, 224)))
-    print("executor / native, LSTM", step_ratio(LanguageModel(), torch.randint(50, (32, 64))))
+        print(name, step_ratio(torchvision.models.get_model(name), torch.randn(8, 3, 224, 224)))
+    print("LSTM", step_ratio(LanguageModel(), torch.randint(50, (32, 64))))
 
-    def run(*arguments: object) -> dict[str, float]:
-        return run_command(arguments, folder / "cache", folder / "log")
 
-    print("inspect densenet121", run("inspect", exported(torchvision.models.densenet121(), 224, folder / "m.onnx")))
-    for blocks in (60, 600):
-        chain = nn.Sequential(
-            nn.Conv2d(3, 32, 3), *(torchvision.models.resnet.BasicBlock(32, 32) for _ in range(blocks))
-        )
-        print(f"inspect {5 * blocks} nodes", run("inspect", exported(chain, 16, folder / "m.onnx")))
-    small = nn.Sequential(nn.Conv2d(3, 32, 4, 4), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Conv2d(64, 4, 1))
-    model = exported(small, 96, folder / "m.onnx")
-    for count in (5_000, 20_000):
-        np.savez(folder / "s.npz", x=np.random.default_rng(0).random((count, 3, 96, 96), np.float32))
-        options = ["--speedup", 1.3, "--levers", "width", "--min-fidelity", 0, "--time-limit", "25s"]
-        print(
-            f"compress {count} samples",
-            run("compress", model, "--data", folder / "s.npz", "--out", folder / "out", *options),
-        )
+def residual_network(layers: int) -> nn.Module:
+    blocks = [torchvision.models.resnet.BasicBlock(32, 32) for _ in range(layers // 2 - 1)]
+    for block in blocks:
+        nn.init.constant_(block.bn2.weight, len(blocks) ** -0.5)
+    return nn.Sequential(nn.Conv2d(3, 32, 8, 8), *blocks, nn.Conv2d(32, 4, 1))
+
+
+@app.command()
+def commands(folder: Path, only: str = "", cases: str = "6x100,50x100,500x100,6x1000,6x10000") -> None:
+    """Cases are layers by samples. The results stay in the folder."""
+    folder.mkdir(exist_ok=True)
+    for case in cases.split(","):
+        layers, count = map(int, case.split("x"))
+        torch.manual_seed(0)
+        model, data = exported(residual_network(layers), 96, folder / f"{layers}.onnx"), folder / f"{count}.npz"
+        np.savez(data, x=np.random.default_rng(0).random((count, 3, 96, 96), np.float32))
+        out, goal = ["--out", folder / case], ["--speedup", 1.5, "--min-fidelity", 0, "--time-limit", "30s"]
+        lines = {"measure": [], "inspect": [], "export": out, "compress": [*out, *goal], "predict": []}
+        with tempfile.TemporaryDirectory() as cache:
+            for name in only.split(",") if only else lines:
+                found = run_command([name, model, "--data", data, *lines[name]], Path(cache), folder / f"{case}.log")
+                print(case, name, found, flush=True)
+
+
+@app.command()
+def second(model: Path, samples: Path, time_limit: str = "10m") -> None:
+    """Each run is stopped at the first stage after its selection."""
+    with tempfile.TemporaryDirectory() as folder:
+        for speedup in (3, 4):
+            line = [sys.executable, "-m", "compressnas", "compress", model, "--data", samples, "--out", f"{folder}/out"]
+            line, start = [*line, f"--speedup={speedup}", f"--time-limit={time_limit}"], time.perf_counter()
+            with subprocess.Popen(
+                line, stderr=subprocess.PIPE, text=True, env=os.environ | {"COMPRESSNAS_CACHE": folder}
+            ) as run:
+                next(own for own in run.stderr if "Selecting" in own)
+                next(run.stderr)
+                run.kill()
+            print(f"{speedup}x: selected after {time.perf_counter() - start:.1f} s", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    app()

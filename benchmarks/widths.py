@@ -66,15 +66,15 @@ def windows(train: Path, test: Path, folder: str) -> Path:
 
 
 @app.command()
-def lenet(train: Path, test: Path, seeds: str = "0,1,2", steps: int = 400, evaluations: int = 36) -> None:
+def lenet(train: Path, test: Path, seeds: str = "0,1,2", steps: int = 300, evaluations: int = 36) -> None:
     space = compressnas.Widths(networks.lenet, [2, 4, 16, 16], [16, 48, 256, 128], [2, 4, 16, 16])
-    contest = Contest(networks.lenet, [6, 16, 120, 84], train, test, epochs=4)
+    contest = Contest(networks.lenet, [6, 16, 120, 84], train, test, epochs=3)
     for seed in map(int, seeds.split(",")):
         contest.report("usual", contest.usual, seed)
         shared = {"steps": steps, "seed": seed}
         usual = contest.search(contest.only(contest.usual), strategy="random", workers=1, **shared)
         goals = {"latency": {"budget": f"{contest.usual_ms(seed):.5f}ms"}}
-        goals["accuracy"] = {"min_score": usual["search"]["winner_score"]}
+        goals["accuracy"] = goals["latency"] | {"min_score": usual["search"]["winner_score"]}
         for name, goal in goals.items():
             used = contest.run(f"greedy at its {name}", space, evaluations=evaluations, **goal, **shared)
             contest.run(f"random at its {name}", space, strategy="random", evaluations=used, **goal, **shared)

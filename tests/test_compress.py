@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,6 +13,9 @@ from graphs import PATTERNS
 import compressnas
 from compressnas.devices.onnx_runtime import OnnxRuntime
 from compressnas.graph.runtime import open_session
+from compressnas.latency.timing import Estimate
+from compressnas.pipeline.bench import Bench
+from compressnas.pipeline.pursuit import Pursuit
 
 QUICK = {"time_limit": "12s"}
 
@@ -80,6 +84,21 @@ def test_the_result_is_a_trainable_module_that_exports_again(watched, digits):
     exported = torch.onnx.export(module, (torch.from_numpy(images),), input_names=["image"], verbose=False)
     again = open_session(exported.model_proto.SerializeToString()).run(None, {"image": images})[0]
     np.testing.assert_allclose(again, trained, atol=1e-3)
+
+
+def test_a_file_that_proves_slower_than_its_plan_is_trimmed_not_made_anew(digits, monkeypatch):
+    compare, timed = Bench.compare, []
+
+    def slow_at_first(bench, original, model, *rest):
+        timed.append(model)
+        times = compare(bench, original, model, *rest)
+        return replace(times, speedup=Estimate(1.4, 1.4, 1.4)) if len(timed) == 1 else times
+
+    best, pursued = Pursuit.best, []
+    monkeypatch.setattr(Bench, "compare", slow_at_first)
+    monkeypatch.setattr(Pursuit, "best", lambda *own: pursued.append(own) or best(*own))
+    result = compress(digits, speedup=1.5, levers="width")
+    assert result.status == "met" and len(timed[-1]) < len(timed[0]) and len(pursued) == 1
 
 
 def test_with_a_table_and_no_device_everything_is_said_to_be_predicted(digits, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from graphs import PATTERNS, Builder
 
 from compressnas.devices.opening import open_device
 from compressnas.graph.linear import linear
+from compressnas.graph.nodes import constant, set_constant
 from compressnas.graph.runtime import open_session
 from compressnas.graph.storage import to_bytes
 from compressnas.levers.quantisation import calibrate
@@ -47,6 +48,28 @@ def divergence(teacher, student):
     network = teacher.executor(student.model)
     batches = teacher.batches([*teacher.samples.choose, *teacher.samples.verify])
     return np.mean([float(teacher.divergence(network.run(b.feed), teacher.network.run(b.feed))) for b in batches])
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_trimming_a_student_gives_the_narrower_plans_student(name):
+    subject, teacher, plans = prepared(name, LEVERS, 32)
+    findings = analyse(plans, teacher, 0.1, 0, lambda share: None)
+    plan = at_share(plans, 0.2, "width", "rank")
+    plan[plans.span("depth")[:1] + plans.span("resolution")] = 1
+    narrower = (plan + plans.trimmings(plan).last + 1) // 2
+    trimmed = plans.student(narrower, findings)
+    for layer in filter(None, map(linear, trimmed.model.graph)):
+        set_constant(layer.node.inputs[1], 0 * constant(layer.node.inputs[1]))
+    elder = plans.student(plan, findings)
+    Refit(elder, teacher, Augmenter(teacher, 0), 0)  # It adds the biases that are absent.
+    trimmed = trimmed.heir_of(elder)
+    ours, theirs = (
+        open_session(to_bytes(plans.finished(own))).run(None, subject.feed)
+        for own in (trimmed, plans.student(narrower, findings))
+    )
+    for own, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(own, expected, rtol=1e-2, atol=1e-3)
+    Refit(trimmed, teacher, Augmenter(teacher, 0), 0).run(16)
 
 
 @pytest.mark.parametrize("name", PATTERNS)

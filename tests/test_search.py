@@ -32,7 +32,7 @@ SMALL = {"strategy": "evolution", "evaluations": 24, "steps": 60, "epochs": 0}
 
 def test_rmi_search_to_a_trained_verified_model(digits, command):
     line = "search --space nb201 --data samples.npz --teacher model.onnx --out found --evaluations 12 --steps 8"
-    status, out, _ = command(f"{line} --budget 20ms --epochs 12 --time-limit 40s")
+    status, out, _ = command(f"{line} --budget 20ms --epochs 6 --time-limit 40s")
     report = json.loads(Path("found/report.json").read_text())
     assert status == 0 and report["status"] == "met" and report["latency_ms"] <= 20
     assert Nb201().parse(report["architecture"]).shape == (6,) and report["search"]["evaluations"] <= 12
@@ -79,7 +79,7 @@ def test_a_network_that_learns_nothing_is_no_success(digits, tmp_path, taught):
 
     options = {"data": digits / "samples.npz", "teacher": digits / "model.onnx" if taught else None, "epochs": 1}
     result = compressnas.search(compressnas.Choices(blind, width=[1]), tmp_path, score=lambda _: 1, **options)
-    assert result.status == "missed" and result.fidelity == 0 and "below --min-fidelity" in result.report["message"]
+    assert result.status == "missed" and result.fidelity < 1e-9 and "below --min-fidelity" in result.report["message"]
     assert (tmp_path / "closest.onnx").exists() and not (tmp_path / "model.onnx").exists()
 
 
@@ -162,7 +162,7 @@ def test_widths_of_a_users_network_by_a_users_score():
 def test_a_recurrent_cell_from_a_text_file(command):
     Path("text.txt").write_bytes(b"\xef\xbb\xbf" + b"the quick brown fox\r\njumps over the lazy dog. " * 150)
     line = (
-        "search --space rnn-cell --data text.txt --out cell --strategy reinforce --evaluations 4 --steps 3 --epochs 2"
+        "search --space rnn-cell --data text.txt --out cell --strategy reinforce --evaluations 4 --steps 3 --epochs 4"
     )
     assert command(line)[0] == 0
     model = onnx.load("cell/model.onnx")

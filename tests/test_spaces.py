@@ -9,6 +9,7 @@ import torch
 
 from compressnas.pipeline.bench import run_here
 from compressnas.pipeline.course import CIFAR, Course
+from compressnas.pipeline.drop_in import exported
 from compressnas.pipeline.survey import parameters
 from compressnas.scoring.rmi import cka, gram
 from compressnas.spaces import darts, nb101, rnn_cell

@@ -174,7 +174,9 @@ class Rank(Lever):
             )
             if findings is not None:
                 student.side_values.append(_insert_first(theirs[name], first).name)
-            layer.node.replace_input_with(0, _insert_first(layer.node, first[:, inputs]))
+            layer.node.replace_input_with(0, middle := _insert_first(layer.node, first[:, inputs]))
+            if axes.pop(1 - layer.stored_output_axis, None) is not None:  # The first half reads the inputs now.
+                student.kept[middle.producer().inputs[1].name] = {int(layer.is_convolution): np.asarray(inputs)}
             if layer.is_convolution:
                 geometry = split_geometry(layer.node, shape[2:])[1]
                 nodes.become(layer.node, "Conv", layer.node.inputs, **geometry)

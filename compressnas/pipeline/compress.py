@@ -175,7 +175,7 @@ class _Run:
         if not verdict.in_time and planned is not None and aim.load(planned) <= 1:
             # The plan fitted when it was timed, and the file does not: select again by the file's own time.
             margin = goal.load(verdict.timing) / aim.load(planned) * 1.01
-            verdict = self._verify(goal, pursuit.best(self._clock.elapsed + 0.08 * self._clock.limit, margin))
+            verdict = self._verify(goal, pursuit.again(candidate, 0.08 * self._clock.limit, margin))
         return verdict
 
     @property

@@ -131,8 +131,8 @@ class Course:
             labels = scores.argmax(-1).cpu().numpy() if labels is None else labels
         return widened(inputs), as_labels(labels), scores
 
-    def examples(self, indices: np.ndarray, augmenter: Augmenter | None = None) -> Iterator[Example]:
-        for batch in self.require_targets().batches(indices, BATCH):
+    def examples(self, indices: np.ndarray, augmenter: Augmenter | None = None, size: int = BATCH) -> Iterator[Example]:
+        for batch in self.require_targets().batches(indices, size):
             inputs = torch.as_tensor(batch.feed[self.name])
             inputs = augmenter({self.name: inputs.float()})[self.name] if augmenter and augmenter.active else inputs
             if len(inputs) > 1 or augmenter is None:

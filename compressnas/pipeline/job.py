@@ -1,6 +1,7 @@
 """One model's compression: the stages that its goals share, and the making of candidates."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -106,6 +107,17 @@ class Job:
         finally:  # After Ctrl-C too, since the student holds the best weights so far.
             candidate = self._finished(planner, proposal, student)
         return candidate
+
+    def trimmed(self, candidate: Candidate, goal: Goal, margin: float, seconds: float) -> Candidate | None:
+        """A recovered model made a little faster, if narrowing it can do that."""
+        (planner, findings), plan = self.all_levers, candidate.proposal.plan
+        proposal = replace(candidate.proposal, region=planner.plans.trimmings(plan), settled=True)
+        proposal = planner.corrected(proposal, goal, attempts=0, margin=margin)
+        if proposal.timing is None or goal.load(proposal.timing) * margin > 1:
+            return None
+        student = planner.plans.student(proposal.plan, findings).heir_of(candidate.student)
+        self.workshop.refit(student, seconds)
+        return self._finished(planner, proposal, student)
 
     def _finished(self, planner: Planner, proposal: Proposal, student: Student) -> Candidate:
         candidate = self.workshop.finish(planner, proposal, student)

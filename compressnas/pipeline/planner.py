@@ -14,7 +14,7 @@ from compressnas.strategies import greedy
 from compressnas.strategies.space import Measure, Plan, Region
 
 # The load to aim at: close to the budget, with room for the noise of the final measurement.
-LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.95, 0.97, 0.988
+LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.945, 0.965, 0.98
 MAX_CORRECTIONS = 10
 # A dropped branch is priced whole, with the change of scale that the refit undoes; other levers' prices leave that out.
 LASTING = {"depth": 0.6}
@@ -28,7 +28,9 @@ class Proposal:
     region: Region
     tilt: Mapping[str, float] = field(default_factory=dict)  # Factors on some levers' damage.
     timing: Comparison | None = None
-    settled: bool = False  # Another strategy chose it, so it is only trimmed, and only if it misses.
+    settled: bool = (
+        False  # Another strategy chose it, or it is recovered, so it is only trimmed, and only if it misses.
+    )
 
     def fits(self, goal: Goal) -> bool:
         return self.timing is not None and goal.load(self.timing) <= 1

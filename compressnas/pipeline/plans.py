@@ -104,6 +104,13 @@ class Plans:
         nodes.remove_unused(student.model.graph)
         return student
 
+    def trimmings(self, plan: Plan) -> Region:
+        """The plans whose weights are slices of this one's: the same layers, some narrower."""
+        narrowing = [*self.span("width"), *(choice for choice in self.span("rank") if plan[choice])]
+        last = plan.copy()
+        last[narrowing] = self.everything.last[narrowing]
+        return Region(plan, last)
+
     def precision(self, plan: Plan) -> str | None:
         lever = self.lever(Precision)
         return lever.mode if lever and plan[self.span("precision")[0]] else None

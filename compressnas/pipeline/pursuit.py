@@ -36,7 +36,8 @@ class Pursuit:
         job, trials = self._job, list[Candidate]()
         for proposal in proposals if len(proposals) > 1 else ():
             if len(trials) < 2 or job.clock.elapsed < end:
-                proposal = job.all_levers[0].corrected(proposal, self._goal, attempts=2, margin=margin)
+                with job.clock.stage("Timing on the target"):
+                    proposal = job.all_levers[0].corrected(proposal, self._goal, attempts=2, margin=margin)
                 trials += [job.quickly(job.all_levers, proposal, 0.6 * each)] if proposal.fits(self._goal) else []
         return trials
 
@@ -70,6 +71,13 @@ class Pursuit:
                 chosen = found if found.fits(goal) else chosen
         snug = [trial for trial in trials if trial.proposal.plan.tobytes() == chosen.plan.tobytes()]
         return min([job.thoroughly(chosen, deadline), *snug, *filter(None, [simple])], key=_divergence)
+
+    def again(self, candidate: Candidate, seconds: float, margin: float) -> Candidate:
+        """After a file proved slower than its plan by this margin. Trimming keeps what the recovery gained."""
+        job, deadline = self._job, self._job.clock.elapsed + seconds
+        recovered = set(candidate.planner.plans.used(candidate.proposal.plan)) - {"precision"}
+        trimmed = job.trimmed(candidate, self._goal, margin, 0.6 * seconds) if recovered else None
+        return trimmed or self.best(deadline, margin)
 
 
 def fastest(job: Job, floor: Floor, deadline: float) -> list[Candidate]:

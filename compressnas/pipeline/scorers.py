@@ -51,7 +51,8 @@ def _rmi_score(course: Course, recipe: Recipe) -> tuple[RmiScore, Task]:
 def trained_score(course: Course, steps: int) -> TrainedScore:
     samples, splits = course.require_targets(), []
     most = min(int(SCORING_BYTES / 8 / np.prod(course.task.shape)) + 2, steps * BATCH)
-    for indices in (samples.fit[:most], samples.choose[: max(most // 8, 64)]):
+    spare = np.concatenate([samples.choose, samples.fit[most:]])  # Close candidates take many samples to tell apart.
+    for indices in (samples.fit[:most], spare[: max(most // 5, 64)]):
         examples = [own for own in course.examples(indices) if own[0].shape[1:] == course.task.shape]
         splits.append((torch.cat([own[0] for own in examples]), torch.cat([own[1] for own in examples])))
     return TrainedScore(splits[0], splits[1], steps)

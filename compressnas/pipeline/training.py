@@ -12,6 +12,7 @@ from compressnas.pipeline.course import Course
 from compressnas.recovery.augment import Augmenter
 from compressnas.scoring.training import BATCH, held_out, training_steps
 
+STEPS_PER_EPOCH, LEAST_BATCH = 24, 8  # Few samples come in smaller batches, or there would be too few steps.
 SETTLING_STEPS, SETTLING_BATCHES = 200, 8  # Until then, batch normalisation's running statistics lag the weights.
 
 
@@ -23,9 +24,10 @@ def train(course: Course, network: nn.Module, epochs: int) -> Generator[float, N
     """Distil it if there is a teacher, and leave it with its best held-out weights. Yields the share done."""
     samples, random = course.require_targets(), np.random.default_rng(course.seed)
     augmenter = Augmenter(course.teacher, course.seed) if course.subject else None
-    each = -(-len(samples.fit) // BATCH)
-    orders = (np.resize(random.permutation(samples.fit), each * BATCH) for _ in range(epochs))
-    examples = (own for order in orders for own in course.examples(order, augmenter))
+    size = int(np.clip(len(samples.fit) // STEPS_PER_EPOCH, LEAST_BATCH, BATCH))
+    each = -(-len(samples.fit) // size)
+    orders = (np.resize(random.permutation(samples.fit), each * size) for _ in range(epochs))
+    examples = (own for order in orders for own in course.examples(order, augmenter, size))
     best, kept = np.inf, _weights(network)
     try:
         for step in training_steps(network, examples, epochs * each, course.device):

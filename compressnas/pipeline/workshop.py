@@ -25,6 +25,7 @@ MAX_JUDGED = 512
 class Candidate:
     planner: Planner
     proposal: Proposal
+    student: Student
     float_model: ir.Model
     content: bytes
     quality: Quality  # On the choosing split.
@@ -42,10 +43,13 @@ class Workshop:
     def refitted(self, planner: Planner, proposal: Proposal, findings: Findings, seconds: float) -> Student:
         student = planner.plans.student(proposal.plan, findings)
         if set(planner.plans.used(proposal.plan)) - {"precision"}:
-            refit = Refit(student, self.teacher, self._augmenter, self.seed)
-            with self._clock.stage("Refitting") as advance:
-                refit.run(refit.affordable(seconds), advance)
+            self.refit(student, seconds)
         return student
+
+    def refit(self, student: Student, seconds: float) -> None:
+        refit = Refit(student, self.teacher, self._augmenter, self.seed)
+        with self._clock.stage("Refitting") as advance:
+            refit.run(refit.affordable(seconds), advance)
 
     def distil(self, student: Student, seconds: float) -> None:
         with self._clock.stage("Distilling") as advance:
@@ -67,7 +71,7 @@ class Workshop:
             quality = self._judge.assess(
                 self._bench.runner(content, planner.plans.subject.feed, final=False), self._judged
             )
-            trials[saturating] = Candidate(planner, proposal, model, content, quality)
+            trials[saturating] = Candidate(planner, proposal, student, model, content, quality)
         saturating = min(trials, key=lambda own: trials[own].quality.divergence)
         self._saturating = saturating if len(trials) > 1 else self._saturating
         self.finishing_seconds = (time.monotonic() - start) / len(trials)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from compressnas.graph import nodes
+from compressnas.graph.linear import linear
+
 
 @dataclass
 class Student:
@@ -26,6 +29,31 @@ class Student:
             else:
                 original = original.index_select(axis, picks)
         return original
+
+    def heir_of(self, elder: "Student") -> "Student":
+        """This student with slices of the weights of a wider one of the same layers, which becomes its guide."""
+
+        def within(name: str, elders_name: str) -> dict[int, np.ndarray]:
+            had = elder.kept.get(elders_name, {})
+            return {
+                axis: np.searchsorted(had[axis], stay) if axis in had else stay
+                for axis, stay in self.kept.get(name, {}).items()
+            }
+
+        elders = nodes.by_name(elder.model)
+        for node in self.model.graph:
+            for own, theirs in zip(node.inputs, elders[node.name].inputs if node.name in elders else (), strict=False):
+                ours, array = nodes.constant(own), nodes.constant(theirs)
+                if ours is not None and ours.dtype.kind == "f" and array is not None:
+                    for axis, positions in within(own.name, theirs.name).items():
+                        array = array.take(positions, axis)
+                    nodes.set_constant(own, array[tuple(map(slice, ours.shape))])  # A lower rank is a prefix.
+        for layer in filter(None, map(linear, self.model.graph)):
+            old = linear(elders.get(layer.node.name))
+            if layer.bias_value is None and old and old.bias_value is not None:  # Its refit added one.
+                channels = within(layer.output.name, layer.output.name).get(1, slice(len(layer.kernel)))
+                layer.write(layer.kernel, old.bias[channels])
+        return Student(self.model, elder.model, kept={name: within(name, name) for name in self.kept})
 
     def target(self, name: str, original: Tensor, shape: torch.Size) -> Tensor | None:
         """What the student's value of this name should be; None where the two cannot be compared."""

@@ -24,7 +24,7 @@ class Source(Protocol):
 
 
 class StoredArray:
-    """An array in a file, mapped only while a row is read, so that memory does not grow with the samples."""
+    """An array in a file, read a row at a time, so that memory does not grow with the samples."""
 
     def __init__(self, file: IO[bytes], origin: str) -> None:
         version = np.lib.format.read_magic(file)
@@ -40,6 +40,11 @@ class StoredArray:
             raise InputError(f"{origin} is truncated; save it again.")
 
     def __getitem__(self, index: Any) -> np.ndarray:
+        if isinstance(index, int | np.integer) and not self._fortran:
+            row = np.empty(self.shape[1:], self.dtype)
+            self._file.seek(self._offset + range(self.shape[0])[index] * row.nbytes)
+            self._file.readinto(row.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+            return row
         mapped = np.memmap(self._file, self.dtype, "r", self._offset, self.shape or (1,), "F" if self._fortran else "C")
         return np.array(mapped.reshape(self.shape)[index])
 

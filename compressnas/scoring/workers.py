@@ -1,5 +1,6 @@
 """Score candidates side by side: in processes on this machine, or on a Ray cluster."""
 
+import copyreg
 import logging
 import os
 import signal
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
@@ -26,6 +28,10 @@ IDLE_SECONDS = 120  # After which a worker leaves, as it must if we were killed.
 TIMED_OUT, DIED = "it timed out", "its process died, perhaps for lack of memory"
 
 Outcome = dict[str, Any]  # Its "score", which is None after an "error", and its "seconds".
+
+# A function in a script or notebook is pickled with every part of torch that it seems to name, as `task.classes` does.
+for _module in (torch.classes, torch.ops, torch.backends, torch.backends.cudnn, torch.backends.mkldnn):
+    copyreg.pickle(type(_module), lambda module: (import_module, (module.__name__,)))
 
 
 def _failure(cause: str, seconds: float) -> Outcome:
