@@ -23,6 +23,7 @@ from compressnas.recovery.augment import Augmenter
 from compressnas.recovery.distil import Distiller
 from compressnas.recovery.refit import Refit
 from compressnas.recovery.teacher import Teacher
+from compressnas.strategies.summed import Summed
 
 STEPS = {"convolution": 8, "matrix": 8}
 
@@ -70,6 +71,20 @@ def test_trimming_a_student_gives_the_narrower_plans_student(name):
     for own, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(own, expected, rtol=1e-2, atol=1e-3)
     Refit(trimmed, teacher, Augmenter(teacher, 0), 0).run(16)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_moves_made_together_give_what_each_gives_alone(name, random):
+    plans = prepared(name, LEVERS, 8)[2]
+    layers, region = PlanLayers(plans), plans.everything
+
+    def parts(own):
+        _, present, precision, sizes = layers.of(own)
+        return present * (1 + precision) * np.prod(sizes, axis=0, dtype=float)
+
+    for measure in (Summed(parts, layers.reach()), Summed(lambda own: (1 + own) * plans.matters(own), plans.reach)):
+        for plan in random.integers(region.last + 1, size=(4, len(region.last))):
+            np.testing.assert_allclose(measure.after(plan, *region.moves()), measure(region.neighbours(plan)))
 
 
 @pytest.mark.parametrize("name", PATTERNS)

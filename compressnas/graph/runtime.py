@@ -13,6 +13,8 @@ from compressnas.graph.nodes import constant, reads
 
 Feed = dict[str, np.ndarray]
 
+SMALL = 256  # Elements.
+
 # ONNX Runtime's errors share no base class.
 _EXPORTED = vars(ort.capi.onnxruntime_pybind11_state).values()
 RUNTIME_ERRORS: tuple[type[Exception], ...] = (
@@ -59,6 +61,9 @@ def fragment(model: ir.Model, nodes: Sequence[ir.Node], feed: Feed, outputs: Seq
 
 
 def evaluate(model: ir.Model, nodes: Sequence[ir.Node], feed: Feed, outputs: Sequence[str]) -> dict[str, Any]:
+    # Large weights go in as inputs, which are not copied.
+    stored = {v.name: constant(v) for node in nodes for v in reads(node) if v.const_value is not None}
+    feed = {name: own for name, own in stored.items() if own.size > SMALL and own.dtype == np.float32} | feed
     session = open_session(fragment(model, nodes, feed, outputs), optimise=False)
     return dict(zip(outputs, session.run(None, feed), strict=True))
 
@@ -101,5 +106,5 @@ def trace(model: ir.Model, feed: Feed) -> Trace:
     return Trace(
         shapes={name: array.shape for name, array in arrays.items()},
         floats=frozenset(name for name, array in arrays.items() if array.dtype.kind == "f"),
-        small={name: array for name, array in arrays.items() if array.size <= 256},
+        small={name: array for name, array in arrays.items() if array.size <= SMALL},
     )

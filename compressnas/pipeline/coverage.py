@@ -1,5 +1,6 @@
 """Fill a latency table: with variants of one model, so that it covers that model's plans, or with common layers."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -102,8 +103,13 @@ def cover(
     wanted = most or each * (3 + each + sum(VARIANTS_PER_LEVER.get(lever.name, 0) for lever in plans.levers))
     wanted *= THOROUGH if thorough else 1
     start, fewest = time.monotonic(), (3 if device.identity.builds_engines else 4) * each
+    spent = f"{key} seconds"
+    if not thorough and file.table.variants.get(spent, 0) > seconds / 2:  # It goes on only with much more time.
+        return
     while (done := file.table.variants.get(key, 0)) < wanted:
         if done >= fewest and time.monotonic() - start > seconds:
+            with file as table:
+                table.variants[spent] = max(table.variants.get(spent, 0), math.ceil(seconds))
             break
         _record(file, key, done, device, _profile(layers, _variant(plans, done), device))
         advance(max(done / wanted, (time.monotonic() - start) / max(seconds, 1e-3)))

@@ -15,9 +15,9 @@ from compressnas.levers.resolution import Resolution
 from compressnas.levers.width import Width
 from compressnas.pipeline.plans import Plans
 from compressnas.strategies.space import Plan
+from compressnas.strategies.summed import Reach, Summed
 
 UNCOVERED_MS = 1e6  # Keeps a search away from the layers that the table says nothing about.
-PLANS_AT_ONCE = 256
 NARROW = 0.5  # A layer gets a second fit at this share of its widths, which serves below this share of its work.
 
 
@@ -104,6 +104,16 @@ class PlanLayers:
         shape = len(self.plans.choices), len(extents)
         return csr_array((shares.astype(np.float32), (rows.astype(int), columns.astype(int))), shape=shape)
 
+    def reach(self) -> Reach:
+        plans, slots = self.plans, np.arange(len(self.slots))
+        others = np.zeros(self._dropping.shape, bool)
+        others[plans.span("resolution") + plans.span("precision")[:1]] = True
+        if plans.span("precision"):
+            others[self._precision_choice, slots] = True
+        factored = self._whole | self._first | self._second
+        others[self._rank_choice[factored], slots[factored]] = True
+        return Reach(sum(self._narrowing, self._dropping + csr_array(others)))
+
     def of(self, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
         """Each plan's resolution; then, as [plan, slot], whether it is there, its precision and its four sizes."""
         space = self.plans
@@ -148,8 +158,9 @@ def _narrowed(wide: Signature) -> Signature:
     return wide._replace(inputs=halved(wide.inputs), outputs=halved(wide.outputs))
 
 
-class PlanLatency:
+class PlanLatency(Summed):
     def __init__(self, layers: PlanLayers, predictor: Predictor) -> None:
+        super().__init__(self.by_slot, layers.reach())
         self.layers = layers
         kinds = [slot.layer.kind for slot in layers.slots]
         self._steps = np.array([predictor.steps(kind) for kind in kinds], np.float32).T
@@ -183,10 +194,6 @@ class PlanLatency:
         inputs, outputs = (np.ceil(own / step) * step for own, step in zip(widths, self._steps, strict=True))
         parts = zip(self._coefficients, terms(positions_in, positions, inputs, outputs, self._recurrent), strict=True)
         return sum(coefficient[at] * term for coefficient, term in parts) * present
-
-    def __call__(self, plans: np.ndarray) -> np.ndarray:
-        blocks = (plans[start : start + PLANS_AT_ONCE] for start in range(0, len(plans), PLANS_AT_ONCE))
-        return np.concatenate([np.zeros(0), *(self.by_slot(block).sum(axis=1, dtype=float) for block in blocks)])
 
     def one(self, plan: Plan) -> float:
         return float(self(plan[None])[0])

@@ -12,6 +12,7 @@ from compressnas.pipeline.goals import Goal
 from compressnas.pipeline.plan_latency import PlanLatency
 from compressnas.strategies import greedy
 from compressnas.strategies.space import Measure, Plan, Region
+from compressnas.strategies.summed import Summed
 
 # The load to aim at: close to the budget, with room for the noise of the final measurement.
 LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.945, 0.965, 0.98
@@ -47,7 +48,7 @@ class Planner:
         table = self._damage.copy()
         for lever in self.plans.levers:
             table[self.plans.span(lever.name)] *= LASTING.get(lever.name, 1) * tilt.get(lever.name, 1)
-        return lambda plans: (table[np.arange(len(table)), plans] * self.plans.matters(plans)).sum(axis=1)
+        return Summed(lambda plans: table[np.arange(len(table)), plans] * self.plans.matters(plans), self.plans.reach)
 
     def estimate(self, plan: Plan) -> float:
         return float(self.damage({})(plan[None])[0])

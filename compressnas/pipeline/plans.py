@@ -1,6 +1,7 @@
 """A model's plans as a search space: the levers' choices side by side, and the model that a plan stands for."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from compressnas.levers.width import Width
 from compressnas.pipeline.subject import Subject
 from compressnas.recovery.student import Student
 from compressnas.strategies.space import Plan, Region
+from compressnas.strategies.summed import Reach
 
 Kind = TypeVar("Kind", bound=Lever)
 
@@ -87,6 +89,13 @@ class Plans:
         if precision := self.span("precision"):
             live[:, precision[1:]] &= plans[:, precision[:1]] > 0
         return live
+
+    @cached_property
+    def reach(self) -> Reach:
+        """Each choice bears on itself, and on those that `matters` lets it silence."""
+        others, precision = np.eye(len(self.choices), dtype=bool), self.span("precision")
+        others[precision[:1], precision] = True
+        return Reach(self._dropping + csr_array(others))
 
     def amounts_of(self, plan: Plan, name: str) -> list[int]:
         span = self.span(name)

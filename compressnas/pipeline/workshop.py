@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -34,11 +35,14 @@ class Candidate:
 class Workshop:
     def __init__(self, teacher: Teacher, judge: Judge, bench: Bench, clock: Clock, seed: int) -> None:
         self.teacher, self._judge, self._bench, self._clock, self.seed = teacher, judge, bench, clock, seed
-        self._augmenter = Augmenter(teacher, seed)
         self._saturating = False if bench.identity.builds_engines else None
         affordable = int(0.01 * clock.limit / teacher.seconds_per_sample)
         self._judged = teacher.samples.choose[: min(max(affordable, 32), MAX_JUDGED)]
         self.finishing_seconds = 1 + 2 * len(self._judged) * teacher.seconds_per_sample
+
+    @cached_property
+    def _augmenter(self) -> Augmenter:
+        return Augmenter(self.teacher, self.seed)
 
     def refitted(self, planner: Planner, proposal: Proposal, findings: Findings, seconds: float) -> Student:
         student = planner.plans.student(proposal.plan, findings)

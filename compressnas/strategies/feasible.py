@@ -28,7 +28,7 @@ class Feasible:
 
     def _descend(self, plan: Plan) -> Plan:
         for _ in range(MAX_DESCENT_STEPS):
-            plans = np.vstack([plan, self.space.everything.neighbours(plan)[2]])
+            plans = np.vstack([plan, self.space.everything.neighbours(plan)])
             best = self.times(plans).argmin()
             if best == 0:
                 break

@@ -7,10 +7,15 @@ product of its widths, which makes the order of moves matter; giving time back a
 import numpy as np
 
 from compressnas.strategies.space import Measure, Plan, Region
+from compressnas.strategies.summed import Summed
 
 EXCHANGES = (0.85, 0.95)  # The shares of the budget to shrink to before growing again.
 BATCH_QUALITY = 0.5  # Moves nearly as good as the best are taken together, without scoring all again.
 TINY = 1e-12
+
+
+def _after_each_move(measure: Measure, plan: Plan, region: Region) -> np.ndarray:
+    return measure.after(plan, *region.moves()) if isinstance(measure, Summed) else measure(region.neighbours(plan))
 
 
 def _leading_moves(plan: Plan, choices: np.ndarray, levels: np.ndarray, worth: np.ndarray) -> np.ndarray:
@@ -25,10 +30,10 @@ def _leading_moves(plan: Plan, choices: np.ndarray, levels: np.ndarray, worth: n
 
 
 def grow(plan: Plan, region: Region, damage: Measure, latency: Measure, budget: float) -> Plan:
+    choices, levels = region.moves()
     while True:
-        choices, levels, plans = region.neighbours(plan)
-        times, now = latency(plans), latency(plan[None])[0]
-        gains = damage(plan[None])[0] - damage(plans)
+        times, now = _after_each_move(latency, plan, region), latency(plan[None])[0]
+        gains = damage(plan[None])[0] - _after_each_move(damage, plan, region)
         useful = (times <= budget) & ((gains > TINY) | ((gains >= 0) & (levels < plan[choices])))
         if not useful.any():
             return plan
@@ -41,13 +46,13 @@ def grow(plan: Plan, region: Region, damage: Measure, latency: Measure, budget: 
 
 def shrink(plan: Plan, region: Region, damage: Measure, latency: Measure, budget: float) -> Plan:
     """Give up the least quality for each millisecond, until the budget is met or nothing is left to give."""
+    choices, levels = region.moves()
     while (now := latency(plan[None])[0]) > budget:
-        choices, levels, plans = region.neighbours(plan)
-        saved = now - latency(plans)
+        saved = now - _after_each_move(latency, plan, region)
         useful = saved > 1e-4 * now
         if not useful.any():
             break
-        losses = np.maximum(damage(plans) - damage(plan[None])[0], TINY)
+        losses = np.maximum(_after_each_move(damage, plan, region) - damage(plan[None])[0], TINY)
         path = _leading_moves(plan, choices, levels, np.where(useful, np.minimum(saved, now - budget) / losses, -1))
         times = latency(path)
         plan = path[np.argmax(times <= budget) if (times <= budget).any() else np.argmin(times)]

@@ -83,9 +83,9 @@ class Region:
         choices = np.repeat(np.arange(len(counts)), counts)
         return choices, self.first[choices] + np.arange(len(choices)) - np.repeat(np.cumsum(counts) - counts, counts)
 
-    def neighbours(self, plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The moves, and the plans that they lead to."""
+    def neighbours(self, plan: Plan) -> np.ndarray:
+        """The plans that the moves lead to."""
         choices, levels = self.moves()
         plans = np.tile(plan, (len(choices), 1))
         plans[np.arange(len(choices)), choices] = levels
-        return choices, levels, plans
+        return plans
