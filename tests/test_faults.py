@@ -12,19 +12,24 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from graphs import PATTERNS, Builder, ints
 
 import compressnas
 from compressnas import InputError
+from compressnas.devices.base import Identity
 from compressnas.devices.targets import read_target, shipped_targets
 from compressnas.files import shipped_folder, trim
 from compressnas.graph import storage
 from compressnas.latency.predictor import Predictor
-from compressnas.latency.table import read_table, write_table
+from compressnas.latency.table import Signature, TableFile, read_table, write_table
 from compressnas.pipeline import result as results
+from compressnas.pipeline.analysis import analyse
+from compressnas.pipeline.plans import Plans, make_levers
 from compressnas.pipeline.report import new_report
 from compressnas.pipeline.subject import load_subject
 from compressnas.recovery.distil import Distiller
+from compressnas.recovery.teacher import Teacher
 
 
 def damaged(content, random):
@@ -164,6 +169,40 @@ def test_a_cache_folder_is_trimmed_oldest_first(tmp_path):
         os.utime(tmp_path / name, (1000 - age, 1000 - age))
     trim(tmp_path, 9)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_an_analysis_serves_again_only_for_the_same_model_and_samples(tmp_path, monkeypatch):
+    monkeypatch.setenv("COMPRESSNAS_CACHE", str(tmp_path))
+    proto, builder = PATTERNS["resnet"]()
+    data = builder.samples(16)
+
+    def stored_after_analysing():
+        subject = load_subject(proto, data)
+        teacher = Teacher(subject.model, subject.seen, subject.samples, torch.device("cpu"))
+        analyse(Plans(subject, make_levers(subject, ["depth"], {}, None)), teacher, 0.1, 0, lambda share: None)
+        return len(list(tmp_path.glob("stages/*")))
+
+    assert [stored_after_analysing() for _ in range(2)] == [1, 1]
+    data["image"][-1, 0, 0, 0] += 1
+    assert stored_after_analysing() == 2
+    weight = proto.graph.initializer[0]
+    weight.CopyFrom(onnx.numpy_helper.from_array(2 * onnx.numpy_helper.to_array(weight), weight.name))
+    assert stored_after_analysing() == 3
+
+
+@pytest.mark.parametrize("change", [{"device": "b"}, {"runtime": "b"}, {"threads": 2}, {"power_mode": "MAXN"}])
+def test_another_device_has_another_cached_table(change):
+    identity = Identity(device="a", runtime="a", threads=1)
+    assert TableFile(identity).path != TableFile(identity.model_copy(update=change)).path
+
+
+def test_only_a_cached_table_forgets_its_oldest_entries(tmp_path, monkeypatch):
+    monkeypatch.setattr("compressnas.latency.table.MAX_CACHED_ENTRIES", 8)
+    identity = Identity(device="crowded", runtime="a", threads=1)
+    for path, kept in ((None, range(6, 10)), (tmp_path / "mine.json", range(1, 10))):
+        with (file := TableFile(identity, path)) as table:
+            table.add((Signature("Gemm", "float", 1, 1, 1, width), 1.0) for width in range(1, 10))
+        assert [own.signature.outputs for own in read_table(file.path).entries] == list(kept)
 
 
 class Page(HTMLParser):

@@ -6,6 +6,7 @@ import onnx_ir as ir
 import pytest
 import torch
 from graphs import PATTERNS, Builder
+from onnxruntime.quantization import QDQQuantizer
 
 from compressnas.devices.opening import open_device
 from compressnas.graph.linear import linear
@@ -85,6 +86,15 @@ def test_moves_made_together_give_what_each_gives_alone(name, random):
     for measure in (Summed(parts, layers.reach()), Summed(lambda own: (1 + own) * plans.matters(own), plans.reach)):
         for plan in random.integers(region.last + 1, size=(4, len(region.last))):
             np.testing.assert_allclose(measure.after(plan, *region.moves()), measure(region.neighbours(plan)))
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("name", [own for own in PATTERNS if own != "half_precision"])
+def test_the_indexed_quantiser_writes_what_the_stock_one_does(name, symmetric, monkeypatch):
+    model = load_subject(PATTERNS[name]()[0]).model
+    ours = lowered(model, "int8", set(), symmetric=symmetric)
+    monkeypatch.setattr("compressnas.levers.quantisation.IndexedQuantiser", QDQQuantizer)
+    assert ours == lowered(model, "int8", set(), symmetric=symmetric)
 
 
 @pytest.mark.parametrize("name", PATTERNS)

@@ -11,9 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 from compressnas.devices.base import Identity
 from compressnas.devices.targets import describe_invalid
 from compressnas.errors import InputError
-from compressnas.files import cache_folder, content_key, read_small, shipped_folder, write_whole
+from compressnas.files import cache_folder, content_key, read_small, shipped_folder, trim, write_whole
 
 MAX_TABLE_BYTES = 100_000_000
+MAX_CACHED_ENTRIES, MAX_CACHED_BYTES = 500_000, 500e6  # In one cached table, and in all of them.
 PositiveInt = Annotated[int, Field(gt=0, lt=2**40)]
 
 
@@ -92,7 +93,7 @@ class TableFile:
 
     def __init__(self, identity: Identity, path: Path | None = None) -> None:
         self.path = path or cache_folder("tables") / f"{content_key(identity.model_dump(exclude_defaults=True))}.json"
-        self._identity = identity
+        self._identity, self._cached = identity, path is None
         self._lock = FileLock(cache_folder("locks") / content_key(self.path.resolve()))
         self._seen, self.table = self._stamp(), self._read()
 
@@ -117,7 +118,10 @@ class TableFile:
     def __exit__(self, failure: object, *_: object) -> None:
         try:
             if failure is None:
+                if self._cached and len(self.table.entries) > MAX_CACHED_ENTRIES:
+                    self.table.entries, self.table.variants = self.table.entries[-MAX_CACHED_ENTRIES // 2 :], {}
                 write_table(self.table, self.path)
                 self._seen = self._stamp()
+                trim(cache_folder("tables"), MAX_CACHED_BYTES)
         finally:
             self._lock.release()

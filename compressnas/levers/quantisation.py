@@ -20,6 +20,7 @@ from compressnas.graph import nodes
 from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import operator
 from compressnas.graph.runtime import Feed
+from compressnas.levers.indexed_quantiser import IndexedQuantiser
 from compressnas.levers.rounding import round_weights
 from compressnas.recovery.patches import as_rows
 from compressnas.recovery.probes import Moments, thin
@@ -182,7 +183,7 @@ def _static(
         layer.node.inputs[1].name: [{"axis": layer.stored_output_axis, "symmetric": True, "reduce_range": True}]
         for layer in narrow
     }
-    quantizer = quantization.QDQQuantizer(
+    quantizer = IndexedQuantiser(
         proto,
         per_channel=True,
         reduce_range=False,

@@ -96,9 +96,8 @@ class Width(Lever):
     def damage(self, probe: Probe) -> list[np.ndarray]:
         curves = []
         for index, (group, choice) in enumerate(zip(self.groups, self.choices, strict=True)):
-            effects: dict[
-                int, Tensor
-            ] = {}  # By the number of rows: readers that cannot tell samples apart add up apart.
+            # By the number of rows: readers that cannot tell samples apart add up apart.
+            effects: dict[int, Tensor] = {}
             for reader in group.readers:
                 if (index, reader) in self._bases:
                     mean, whiten, colour = self._bases[index, reader]

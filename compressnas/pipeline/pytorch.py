@@ -64,6 +64,9 @@ def _torchvision(name: str) -> TorchModel:
     return TorchModel(module, Preprocess((side, side), side / resized, mean=mean, std=std, interpolation=method))
 
 
+_ZOOS = {"timm": _timm, "torchvision": _torchvision}
+
+
 def _factory(package: str, name: str) -> TorchModel:
     made = imported(f"{package}:{name}")
     made = made if isinstance(made, nn.Module) else made()
@@ -99,21 +102,11 @@ def open_torch(model: Any) -> TorchModel:
     try:
         if isinstance(model, Path):
             return _program(model)
-        return (
-            _timm(name)
-            if source == "timm"
-            else _torchvision(name)
-            if source == "torchvision"
-            else _factory(source, name)
-        )
+        return _ZOOS[source](name) if source in _ZOOS else _factory(source, name)
     except InputError:
         raise
     except Exception as error:  # Hubs and users' factories raise anything.
-        fix = (
-            "check the name, and that its weights can be downloaded"
-            if source in ("timm", "torchvision")
-            else "check it"
-        )
+        fix = "check the name, and that its weights can be downloaded" if source in _ZOOS else "check it"
         raise InputError(f"Cannot load {model} ({first_line(error)}); {fix}.") from error
 
 

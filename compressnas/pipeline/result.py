@@ -23,13 +23,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 TOOL = "compressnas"
-_FILES = (
-    "model.engine",
-    "model.onnx",
-    "closest.onnx",
-    "report.html",
-    "report.json",
-)  # A model leaves first and arrives last.
+# A model leaves first and arrives last.
+_FILES = ("model.engine", "model.onnx", "closest.onnx", "report.html", "report.json")
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore")
 _STAGING = ".compressnas-"
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from compressnas.graph.nodes import REARRANGING, attribute, operator
 
-CONFIDENCE = (
-    0.55  # Class scores are softened down to this mean top probability, so that sure samples say something too.
-)
+CONFIDENCE = 0.55  # Class scores are softened to this mean top probability, so that sure samples say something too.
 SCALES = torch.logspace(-1, 1, 41, base=2)
 _CLASS_NAME = re.compile(r"logit|class|prob", re.IGNORECASE)
 
