@@ -1,7 +1,8 @@
 """Faults that take too long for the tests, on the digits example (python -m compressnas.example FOLDER).
 
 python benchmarks/faults.py kills FOLDER     kill each long command at random moments, then let it finish
-python benchmarks/faults.py busy FOLDER      verdicts beside a busy process on the same core
+python benchmarks/faults.py shared FOLDER    two runs at once, with one cache and one output folder
+python benchmarks/faults.py busy MODEL SMALLER    verdicts beside a busy process on the same core
 """
 
 import json
@@ -35,22 +36,11 @@ def check_whole(folder: Path) -> None:
 @app.command()
 def kills(digits: Path, count: int = 20) -> None:
     model, data, random = digits.resolve() / "model.onnx", digits.resolve() / "samples.npz", np.random.default_rng(0)
+    searching = ["--evaluations=16", "--steps=5", "--epochs=1", "--out=out"]
     lines = [
         ["compress", model, "--data", data, "--speedup", "2", "--time-limit", "10s", "--out", "out"],
         ["profile", model, "--out", "table.json"],
-        [
-            "search",
-            "--space",
-            "nb201",
-            "--data",
-            data,
-            "--teacher",
-            model,
-            "--evaluations=16",
-            "--steps=5",
-            "--epochs=1",
-            "--out=out",
-        ],
+        ["search", "--space", "nb201", "--data", data, "--teacher", model, *searching],
     ]
     for line in lines:
         with tempfile.TemporaryDirectory() as folder:
@@ -61,15 +51,33 @@ def kills(digits: Path, count: int = 20) -> None:
             for _ in range(count):
                 with subprocess.Popen(command, **options) as run:
                     try:
-                        assert run.wait(random.uniform(2, 12)) == 0
+                        assert run.wait(random.uniform(2, 9)) == 0
                     except subprocess.TimeoutExpired:
                         os.killpg(run.pid, 9)
                         killed += 1
                 check_whole(Path(folder))
-            print(
-                f"{line[0]}: {killed} kills in {count} runs, then exit {subprocess.run(command, **options).returncode}",
-                flush=True,
-            )
+            status = subprocess.run(command, **options).returncode
+            check_whole(Path(folder))
+            print(f"{line[0]}: {killed} kills in {count} runs, then exit {status}", flush=True)
+
+
+@app.command()
+def shared(digits: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        line = [
+            sys.executable,
+            "-m",
+            "compressnas",
+            "compress",
+            digits / "model.onnx",
+            "--data",
+            digits / "samples.npz",
+        ]
+        environment = os.environ | {"COMPRESSNAS_CACHE": f"{folder}/cache"}
+        lines = ([*line, f"--speedup={own}", "--time-limit=15s", f"--out={folder}/out"] for own in (2, 3))
+        runs = [subprocess.Popen(own, env=environment) for own in lines]
+        print("exits", [run.wait() for run in runs])
+        check_whole(Path(folder))
 
 
 @app.command()

@@ -81,40 +81,37 @@ def lenet(train: Path, test: Path, seeds: str = "0,1,2", steps: int = 300, evalu
 
 
 @app.command()
-def lstm(train: Path, test: Path, steps: int = 150, evaluations: int = 16) -> None:
+def lstm(train: Path, test: Path, steps: int = 100, evaluations: int = 20, characters: int = 1_300_000) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        contest = Contest(networks.lstm, [256] * 3, train, windows(train, test, folder), epochs=1)
+        short = Path(folder, "train.txt")
+        short.write_text(train.read_text()[:characters] + Text(train).vocabulary)
+        contest = Contest(networks.lstm, [256] * 3, short, windows(train, test, folder), epochs=1)
         contest.report("usual", contest.usual, 0)
         space, budget = compressnas.Widths(networks.lstm, [32] * 3, [384] * 3), f"{contest.usual_ms(0) / 1.3:.4f}ms"
         contest.run("greedy", space, budget=budget, evaluations=evaluations, steps=steps, seed=0, time_limit="30m")
+
+
+def lstm_as_fast_as(model: Path, vocabulary: int, folder: str) -> tuple[int, float]:
+    """The width of two layers, and their speed-up over the model."""
+    tokens, path, ratios = np.zeros((1, 64), np.int64), Path(folder, "lstm.onnx"), {}
+    for width in range(64, 321, 16):
+        network = networks.lstm([width] * 2, compressnas.Task((64,), vocabulary, vocabulary))
+        torch.onnx.export(network, (torch.tensor(tokens),), path, input_names=["input"], dynamo=False)
+        ratios[width] = speedup(model, path, {"input": tokens}, 0.6)
+    return min(ratios.items(), key=lambda own: abs(np.log(own[1])))
 
 
 @app.command()
 def cell(train: Path, test: Path, steps: int = 40, evaluations: int = 48) -> None:
     with tempfile.TemporaryDirectory() as folder:
         options = {"strategy": "reinforce", "steps": steps, "evaluations": evaluations, "epochs": 1}
-        found, held_out = (
-            compressnas.search("rnn-cell", f"{folder}/cell", data=train, **options),
-            windows(train, test, folder),
-        )
-        print(
-            json.dumps(
-                {"score": score(found.path, held_out)}
-                | {key: found.report[key] for key in ("message", "architecture", "search", "seconds")}
-            )
-        )
-        task, feed = compressnas.Task((64,), *[len(Text(train).vocabulary)] * 2), {"input": np.zeros((1, 64), np.int64)}
-
-        def ratio(width: int) -> float:
-            network = networks.lstm([width] * 2, task)
-            torch.onnx.export(
-                network, (torch.tensor(feed["input"]),), f"{folder}/lstm.onnx", input_names=["input"], dynamo=False
-            )
-            return speedup(found.path, Path(folder, "lstm.onnx"), feed, 0.6)
-
-        width = min(range(64, 321, 16), key=lambda own: abs(np.log(ratio(own))))
+        found = compressnas.search("rnn-cell", f"{folder}/cell", data=train, **options)
+        held_out = windows(train, test, folder)
+        facts = {key: found.report[key] for key in ("message", "architecture", "search", "seconds")}
+        print(json.dumps({"score": score(found.path, held_out)} | facts), flush=True)
+        width, faster = lstm_as_fast_as(found.path, len(Text(train).vocabulary), folder)
         contest = Contest(networks.lstm, [width] * 2, train, held_out, epochs=1)
-        contest.report("lstm", contest.usual, 0, speedup_over_the_cell=ratio(width))
+        contest.report("lstm", contest.usual, 0, speedup_over_the_cell=faster)
 
 
 if __name__ == "__main__":

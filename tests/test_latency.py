@@ -63,6 +63,11 @@ def test_entries_are_scaled_against_drift():
     assert [entry.ms for entry in table.entries] == [0.5, 1, 1.5]
 
 
+def test_a_measurement_is_retaken_until_the_reference_is_quick_again():
+    takes = iter([([], 1.4), ([], 1.3), ([], 1.05), ([], 0.9)])
+    assert profiling.undisturbed(takes.__next__, Table(identity=IDENTITY, reference_ms=1))[1] == 1.05
+
+
 def test_conversions_are_charged_to_the_layer_that_needs_them():
     names = ["x", "@0@a", "@0@a_dequantised", "r", "Cast_@1@b_nchwc", "t", "@2@c", "m"]
     operators = [

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -44,6 +45,25 @@ def test_rmi_search_to_a_trained_verified_model(digits, command):
     assert np.mean(scores.argmax(1) == samples["labels"]) > 0.6
 
 
+def test_the_leaders_are_ranked_again_at_full_depth(digits, monkeypatch, tmp_path):
+    """Shallow, the widest cell leads. At full depth, only one with a residual edge trains."""
+
+    class Pool(list):
+        timeout = 1
+
+        def score(self, plans, record):
+            for plan in plans:
+                residual = (plan[3] == 1) * (0.5 if self[0].shallow else 10)
+                record(plan, {"score": float((plan == 3).sum() + residual), "seconds": 0.0})
+
+    monkeypatch.setenv("COMPRESSNAS_CACHE", str(tmp_path))
+    monkeypatch.setattr("compressnas.pipeline.search.open_workers", lambda own, **_: nullcontext(Pool([own])))
+    options = {"data": digits / "samples.npz", "teacher": digits / "model.onnx", "steps": 2, "epochs": 0}
+    report = compressnas.search("nb201", strategy="evolution", evaluations=400, **options).report
+    assert Nb201().parse(report["search"]["best_observed"]["architecture"]).tolist() == [3] * 6
+    assert Nb201().parse(report["architecture"]).tolist() == [3, 3, 3, 1, 3, 3]
+
+
 def test_leaders_that_miss_on_the_target_give_way(monkeypatch):
     """T flatters the first two plans, and learns from timing them."""
     space = own_space.sound
@@ -61,6 +81,16 @@ def test_a_winner_that_diverges_at_once_is_not_shipped_untrained(digits):
     torch.nn.init.constant_(network[1].weight, float("nan"))
     with pytest.raises(InputError, match="diverged"):
         list(train(course, network, 2))
+
+
+def test_a_disturbed_probe_barely_moves_the_fit():
+    latency, plans = (
+        SpaceLatency(space := compressnas.Widths(None, [8], [256]), None, None),
+        np.arange(0, 32, 2)[:, None],
+    )
+    true = 1 + space.widths(plans)[:, 0] / 100
+    latency.learn(plans.tolist(), (true * np.where(np.arange(16) % 5 == 2, 1.8, 1)).tolist())
+    np.testing.assert_allclose(latency(plans), true, rtol=0.04)
 
 
 def test_the_fastest_scored_plan_comes_before_the_spaces_own_fastest(monkeypatch):

@@ -1,7 +1,8 @@
 """Fill a table from the runtime's own profile of whole models, which times every layer in context."""
 
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -19,8 +20,11 @@ from compressnas.latency.timing import quiet_rounds
 
 CANDIDATE_STEPS = (1, 2, 4, 8, 16, 32)
 STEP_TOLERANCE, NOTICED_DRIFT = 1.1, 1.12
+RETAKING_SECONDS = 0.8
 _TAG = re.compile(r"@(\d+)@")
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "ReorderInput", "ReorderOutput")
+
+Taken = tuple[list[tuple[Signature, float]], float]  # The layers' times, and the reference's beside them.
 
 
 def tag(name: str, layer: int) -> str:
@@ -55,31 +59,40 @@ def layer_times(kernels: Sequence[Kernel], converted: Sequence[bool]) -> np.ndar
     return times
 
 
-def profile_variant(
-    device: Device, job: Job, signatures: Sequence[Signature], converted: Sequence[bool]
-) -> tuple[list[tuple[Signature, float]], float]:
-    """The layers' times, which sum to the end-to-end time, and the reference's time beside them."""
+def profile_variant(device: Device, job: Job, signatures: Sequence[Signature], converted: Sequence[bool]) -> Taken:
+    """The layers' times sum to the end-to-end time."""
     kernels, taken = device.profile(job, reference())
     total, reference_ms = (np.median(quiet_rounds(own[:, None])) for own in taken)
     times = layer_times(kernels, converted)
     return list(zip(signatures, (times * total / max(times.sum(), 1e-9)).tolist(), strict=True)), float(reference_ms)
 
 
-def profile_model(
-    device: Device, model: ir.Model, layers: Sequence[Layer], feed: Feed
-) -> tuple[list[tuple[Signature, float]], float]:
+def profile_model(device: Device, model: ir.Model, layers: Sequence[Layer], feed: Feed) -> Taken:
     """`profile_variant` for a canonical model as it is."""
     model = nodes.copy(model)
     tag_layers(model, {name: index for index, layer in enumerate(layers) for name in layer.members})
     return profile_variant(device, (to_bytes(model), feed), [own.signature() for own in layers], [False] * len(layers))
 
 
-def record(table: Table, measured: Sequence[tuple[Signature, float]], reference_ms: float) -> None:
-    """The table keeps to the device at its quickest. A drift within the reference's own noise is left alone."""
+def undisturbed(take: Callable[[], Taken], table: Table) -> Taken:
+    """Take again for a while if the reference shows that something slows the device, which is seldom for long."""
+    deadline, best = time.monotonic() + RETAKING_SECONDS, take()
+    while best[1] > NOTICED_DRIFT * (table.reference_ms or np.inf) and time.monotonic() < deadline:
+        best = min(best, take(), key=lambda own: own[1])
+    return best
+
+
+def record(table: Table, measured: Sequence[tuple[Signature, float]], reference_ms: float) -> float:
+    """The table keeps to the device at its quickest, and so does the total that is returned.
+
+    A drift within the reference's own noise is left alone.
+    """
     drift = reference_ms / (table.reference_ms or reference_ms)
     if table.reference_ms is None or drift < 1 / NOTICED_DRIFT:
         table.entries, table.reference_ms = [entry.scaled(drift) for entry in table.entries], reference_ms
-    table.add((signature, ms / drift if drift > NOTICED_DRIFT else ms) for signature, ms in measured)
+    measured = [(signature, ms / drift if drift > NOTICED_DRIFT else ms) for signature, ms in measured]
+    table.add(measured)
+    return sum(ms for _, ms in measured)
 
 
 def _add_stack(add: Builder, family: str, width: int) -> str:

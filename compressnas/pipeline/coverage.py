@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -64,7 +64,7 @@ def _variant(plans: Plans, number: int) -> Plan:
     return plan
 
 
-def _profile(layers: PlanLayers, plan: Plan, device: Device) -> tuple[Any, float]:
+def _profile(layers: PlanLayers, plan: Plan, device: Device, table: Table) -> profiling.Taken:
     plans, listing = layers.plans, layers.listing(plan)
     model = plans.finished(plans.student(plan, None))
     layer_of = {name: index for index, (slot, _) in enumerate(listing) for name in slot.layer.members}
@@ -73,10 +73,10 @@ def _profile(layers: PlanLayers, plan: Plan, device: Device) -> tuple[Any, float
     signatures = [signature for _, signature in listing]
     converted = [signature.precision.startswith(f"{FLOAT} in") for signature in signatures]
     job = lowered(model, plans.precision(plan), floats, symmetric=plans.symmetric), plans.subject.feed
-    return profiling.profile_variant(device, job, signatures, converted)
+    return profiling.undisturbed(partial(profiling.profile_variant, device, job, signatures, converted), table)
 
 
-def _record(file: TableFile, key: str, number: int, device: Device, taken: tuple[Any, float]) -> None:
+def _record(file: TableFile, key: str, number: int, device: Device, taken: profiling.Taken) -> None:
     with file as table:
         profiling.record(table, *taken)
         table.variants[key] = max(table.variants.get(key, 0), number + 1)
@@ -111,17 +111,18 @@ def cover(
             with file as table:
                 table.variants[spent] = max(table.variants.get(spent, 0), math.ceil(seconds))
             break
-        _record(file, key, done, device, _profile(layers, _variant(plans, done), device))
+        _record(file, key, done, device, _profile(layers, _variant(plans, done), device, file.table))
         advance(max(done / wanted, (time.monotonic() - start) / max(seconds, 1e-3)))
 
 
-def _swept(number: int, device: Device, table: Table, levers: Sequence[str]) -> tuple[Any, float]:
+def _swept(number: int, device: Device, table: Table, levers: Sequence[str]) -> profiling.Taken:
     subject = load_subject(network(number, device.identity.batch))
     precisions, (turn, phase) = low_precisions(subject, device.precisions, levers), divmod(number, LOW_EVERY)
     if not precisions or phase != LOW_EVERY - 1:
-        return profiling.profile_model(device, subject.model, subject.layers, subject.feed)
+        take = partial(profiling.profile_model, device, subject.model, subject.layers, subject.feed)
+        return profiling.undisturbed(take, table)
     layers = plan_layers(subject, ["precision"], table, precisions[turn % len(precisions)])
-    return _profile(layers, _variant(layers.plans, 1 + 2 * (turn // len(precisions) % 3 == 2)), device)
+    return _profile(layers, _variant(layers.plans, 1 + 2 * (turn // len(precisions) % 3 == 2)), device, table)
 
 
 def sweep(

@@ -1,30 +1,76 @@
 """One search's course: ask, score or look up, journal, tell."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from compressnas.errors import InputError
+from compressnas.files import content_key
+from compressnas.pipeline.course import Course
 from compressnas.pipeline.progress import Clock
+from compressnas.pipeline.scorers import Scoring
 from compressnas.scoring.journal import Journal
-from compressnas.scoring.workers import TIMED_OUT, Outcome, Workers
+from compressnas.scoring.workers import TIMED_OUT, Evaluator, Outcome, Workers
 from compressnas.spaces.family import Family
+from compressnas.strategies.catalogue import STRATEGIES
+from compressnas.strategies.feasible import Feasible
 from compressnas.strategies.search import BATCH, FAILED, Options, Search
 from compressnas.strategies.space import Plan
 
 HOPELESS = 24  # Failures, with no success, after which the fault is not the candidates'.
-SCORING = 0.85  # The share of the time that is left.
+SCORING, CONFIRMING = 0.85, 0.15  # Shares of the time that is left; the second comes out of the first.
+TRIALS_PER_LEADER = 12
 
 
-def paced(options: Options, run: str, workers: Workers, journal: Journal, clock: Clock) -> Options:
-    """The pace is journalled, so that a search resumes the same way on other workers and at another hour."""
-    if journal.get(key := f"run {run}") is None:
-        seconds = SCORING * max(clock.left, 0.2 * clock.limit) * len(workers)
-        journal[key] = {"seconds": seconds, "batch": max(BATCH, 2 * len(workers))}
-    return replace(options, **journal.get(key))
+@dataclass(frozen=True)
+class Expedition:
+    family: Family
+    course: Course
+    scoring: Scoring
+    hire: Callable[[Evaluator], AbstractContextManager[Workers]]
+    device: str
+    clock: Clock
+
+    @contextmanager
+    def _equipped(self, scoring: Scoring) -> Iterator[tuple[Workers, Journal]]:
+        with self.hire(scoring.evaluator(self.family, self.course, self.device)) as workers:
+            yield workers, scoring.journal(self.family, self.course)
+
+    def run(self, strategy: str, feasible: Feasible, options: Options, setting: str) -> tuple[Search, list[Outcome]]:
+        """`setting` is a key of whatever else steers the search."""
+        clock, key = self.clock, f"run {content_key(strategy, options, self.clock.limit, setting)}"
+        with self._equipped(self.scoring) as (workers, journal):
+            if journal.get(key) is None:  # So that a search resumes the same way on other workers and at another hour.
+                seconds = (SCORING - CONFIRMING * bool(self.scoring.leaders)) * max(clock.left, 0.2 * clock.limit)
+                journal[key] = {"seconds": seconds * len(workers), "batch": max(BATCH, 2 * len(workers))}
+            found = Search(STRATEGIES[strategy], feasible, replace(options, **journal.get(key)))
+            with clock.stage(f"Searching by {strategy}") as advance:
+                outcomes = _explore(found, self.family, workers, journal, clock, advance)
+        if options.min_score is None and not found.notes.get("interrupted"):
+            self._confirm(found)
+        return found, outcomes
+
+    def _confirm(self, found: Search) -> None:
+        count = min(self.scoring.leaders, len(found.trials) // TRIALS_PER_LEADER)
+        leaders = [own.plan for own in found.ranking()[:count]]
+        if len(leaders) < 2:
+            return
+        again = Search(STRATEGIES["random"], found.feasible, Options(len(leaders), batch=len(leaders)), leaders)
+        try:
+            with (
+                self.clock.stage("Scoring the leaders at full depth") as advance,
+                suppress(InputError),  # If they all fail there, the first scores stand.
+                self._equipped(self.scoring.at_full_depth()) as (workers, journal),
+            ):
+                _explore(again, self.family, workers, journal, self.clock, advance)
+        except KeyboardInterrupt:
+            found.notes["interrupted"] = True
+        found.confirmed = [own.plan for own in again.ranking()]
+        found.notes["leaders_scored_again"] = len(found.confirmed)
 
 
-def explore(
+def _explore(
     search: Search, family: Family, workers: Workers, journal: Journal, clock: Clock, advance: Callable[[float], None]
 ) -> list[Outcome]:
     """Returns each trial's outcome. What the journal has is told again, not scored again."""

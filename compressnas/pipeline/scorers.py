@@ -1,5 +1,6 @@
 """How a search's candidates are scored, and the journal that such scores go into."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from inspect import getmodule, getsource
@@ -75,6 +76,13 @@ class Scoring:
     @property
     def name(self) -> str:
         return self.kind if isinstance(self.kind, str) else "own"
+
+    @property
+    def leaders(self) -> int:
+        return self.recipe.leaders if self.kind == "rmi" else 0
+
+    def at_full_depth(self) -> "Scoring":
+        return replace(self, recipe=replace(self.recipe, shallow=False, steps=math.ceil(0.7 * self.recipe.steps)))
 
     def journal(self, family: Family, course: Course) -> Journal:
         own = self.kind if isinstance(self.kind, str) else content_key(*_fingerprint(self.kind))

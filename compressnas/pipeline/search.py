@@ -14,7 +14,7 @@ from compressnas.files import content_key
 from compressnas.pipeline import goals, survey
 from compressnas.pipeline.bench import open_bench
 from compressnas.pipeline.course import Course
-from compressnas.pipeline.expedition import explore, paced
+from compressnas.pipeline.expedition import Expedition
 from compressnas.pipeline.finals import Finals
 from compressnas.pipeline.progress import Clock
 from compressnas.pipeline.report import command_line
@@ -119,11 +119,9 @@ def search(
             found = Search(STRATEGIES[strategy], feasible, options)
             found.run(lambda plan: listed.look_up(score_column, plan[None])[0])
         else:
-            run = content_key(strategy, limit, min_score, evaluations, clock.limit, latency.key)
-            with open_workers(scoring.evaluator(family, course, device), workers, ray, timeout) as pool:
-                found = Search(STRATEGIES[strategy], feasible, paced(options, run, pool, journal, clock))
-                with clock.stage(f"Searching by {strategy}") as advance:
-                    outcomes = explore(found, family, pool, journal, clock, advance)
+            hire = partial(open_workers, count=workers, address=ray, timeout=timeout)
+            expedition = Expedition(family, course, scoring, hire, device, clock)
+            found, outcomes = expedition.run(strategy, feasible, options, content_key(limit, latency.key))
         finals = Finals(family, course, bench, latency, goal, clock, latency_column)
         result = finals.conclude(found, published and not score_column, epochs, floor)
 

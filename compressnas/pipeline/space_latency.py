@@ -3,6 +3,7 @@ features carries their times to all the others, fast enough for rejection sampli
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy.optimize import nnls
@@ -23,6 +24,7 @@ from compressnas.strategies.space import Plan, Space
 
 FEWEST_PROBES, PROBES_PER_FEATURE, MOST_PROBES = 8, 2, 80
 AIM, DOUBT = 0.95, 1.2  # Shares of the budget.
+REFITS, SUSPECT = 3, 0.1
 NEAR_BUDGET = 0.35  # The share of the probes that are drawn within the budget, where errors matter.
 
 
@@ -48,10 +50,13 @@ class SpaceLatency:
     def learn(self, plans: list[list[int]], times: list[float]) -> None:
         self.plans, self.times = self.plans + plans, self.times + times
         design = self._design(np.array(self.plans)) / np.array(self.times)[:, None]  # Relative errors.
-        scale = np.linalg.norm(design, axis=0) + 1e-30
-        # A little ridge spreads the time over the features that the probes cannot tell apart.
-        stacked = np.vstack([design / scale, 0.02 * np.eye(len(scale))])
-        self._weights = nnls(stacked, np.append(np.ones(len(design)), np.zeros(len(scale))))[0] / scale
+        scale, trust = np.linalg.norm(design, axis=0) + 1e-30, np.ones(len(design))
+        for _ in range(REFITS):
+            # A little ridge spreads the time over the features that the probes cannot tell apart.
+            stacked = np.vstack([trust[:, None] * design / scale, 0.02 * np.eye(len(scale))])
+            self._weights = nnls(stacked, np.append(trust, np.zeros(len(scale))))[0] / scale
+            # A disturbance only ever adds time, so a probe far above the fit counts for less.
+            trust = np.sqrt(SUSPECT / np.maximum(1 - design @ self._weights, SUSPECT))
 
     def untrained(self, plan: Plan) -> Subject | None:
         """None if it cannot be built."""
@@ -66,10 +71,10 @@ class SpaceLatency:
         bench = self._bench
         if bench.given is not None or bench.device is None:
             return predicted_ms(subject, Predictor(bench.table))
-        measured, reference_ms = profiling.profile_model(bench.device, subject.model, subject.layers, subject.feed)
+        take = partial(profiling.profile_model, bench.device, subject.model, subject.layers, subject.feed)
+        taken = profiling.undisturbed(take, bench.table)
         with bench.file as table:
-            profiling.record(table, measured, reference_ms)
-        return sum(ms for _, ms in measured)
+            return profiling.record(table, *taken)
 
     def _next_probe(self, space: Space, budget: float | None, random: np.random.Generator) -> Plan:
         """Given a budget, the fastest plan by the fit so far, or one that it lets through. Otherwise any."""

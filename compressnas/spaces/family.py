@@ -33,6 +33,7 @@ class Recipe:
     trees: int = 30
     side: int | None = None  # Larger images are shrunk to this.
     shallow: bool = False  # With fewer cells than the real network has.
+    leaders: int = 0  # Scored again at the real depth, which shows what a shallow network cannot: how well it trains.
     per_weight: bool = False  # Any small network memorises so few samples, which hides what more weights are worth.
 
 

@@ -75,7 +75,7 @@ class Reduction(nn.Module):
 class Nb201(Family):
     takes = "images"
     published = Recipe(steps=150)
-    quick = Recipe(samples=16, steps=70, side=16, shallow=True, per_weight=True)
+    quick = Recipe(samples=16, steps=70, side=16, shallow=True, leaders=16, per_weight=True)
 
     def __init__(self) -> None:
         super().__init__([len(OPERATIONS)] * len(EDGES))

@@ -52,6 +52,7 @@ class Search:
         self.random = np.random.default_rng(options.seed)
         self.trials: dict[Hashable, Trial] = {}
         self.mode: Plan | None = None  # Of the best plans, if a strategy made one, and it fits and is good.
+        self.confirmed: list[Plan] = []  # The leaders, in the order that a costlier score gave them.
         self.notes: dict[str, Any] = {}
         self._seconds = 0.0
         self._steps = self._begin(strategy, starts)
@@ -119,5 +120,6 @@ class Search:
         found = [own for own in self.trials.values() if own.fits and own.score > FAILED]
         if least is not None:
             return sorted((own for own in found if own.score >= least), key=lambda own: own.latency)
-        favourite = self.trials.get(self.space.key(self.mode)) if by_mode and self.mode is not None else None
-        return sorted(found, key=lambda own: (own is not favourite, -own.score, own.latency))
+        favourites = [self.mode] if by_mode and self.mode is not None else self.confirmed
+        places = {self.space.key(plan): place for place, plan in enumerate(favourites)}
+        return sorted(found, key=lambda own: (places.get(self.space.key(own.plan), np.inf), -own.score, own.latency))
