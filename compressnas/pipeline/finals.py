@@ -80,7 +80,8 @@ class Finals:
         plan = ranking[0] if ranking else best.plan if best else feasible.fastest
         ms = float(feasible.times(plan[None])[0]) if feasible.latency else None
         if goal.budget_ms and not self.looked_up and (ranking or not best):
-            plan, ms = self.winner(ranking, feasible.fastest)
+            reserve = feasible.fastest if found.options.min_score is None or not ranking else ranking[0]
+            plan, ms = self.winner(ranking, reserve)
         if isinstance(found.space, Benchmark):
             plan = found.space.plans[found.space.rows(plan[None])[0]]
         name, interrupted = self.family.describe(plan), found.notes.pop("interrupted", False)

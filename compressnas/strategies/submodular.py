@@ -14,7 +14,7 @@ from compressnas.strategies import curvature
 from compressnas.strategies.search import FAILED, Search, Steps
 
 SWEEPS = 8
-MAX_SURROGATE_ROUNDS, NEARBY = 50, 200
+MAX_SURROGATE_ROUNDS, PERSISTENCE, NEARBY = 50, 4, 200
 MAX_REGRESSION_POINTS = 300
 STIFFNESS = 0.03  # With barely more points than terms, the surrogate would otherwise fit their noise.
 
@@ -168,20 +168,28 @@ class _Problem:
 
 
 def _polish(search: Search, problem: _Problem) -> Steps:
-    """Items cannot be taken back, but the regression may know of better plans a few edits from the best."""
-    for _ in range(MAX_SURROGATE_ROUNDS):
-        best = search.ranking()[:1]
-        if not best:
+    """Items cannot be taken back, but the regression may know of better plans a few edits from the best.
+
+    The first rounds go on even without promise, since scores are noisy and the leader may yet miss on the target.
+    """
+    least = search.options.min_score
+    for number in range(MAX_SURROGATE_ROUNDS):
+        fitting = [own for own in search.trials.values() if own.fits and own.score > FAILED]
+        if not fitting:
             return
-        plans = np.tile(best[0].plan, (NEARBY, 1))
-        for _ in range(3):
+        best = (search.ranking() or [max(fitting, key=lambda own: own.score)])[0]
+        plans = np.tile(best.plan, (NEARBY, 1))
+        for _ in range(4):
             plans = np.vstack([search.space.mutate(plans[:NEARBY], search.random), plans])
-        plans = search.new(plans[search.feasible.fits(plans)], NEARBY)
-        here, *guesses = problem.guess()(np.vstack([best[0].plan, plans]))
-        promising = [index for index in np.argsort(guesses)[::-1][:2] if guesses[index] > here]
-        if not promising:
+        plans = search.new(plans[search.feasible.fits(plans)], 3 * NEARBY)
+        here, *guesses = problem.guess()(np.vstack([best.plan, plans]))
+        worth = np.array(guesses) - here
+        if least is not None and best.score >= least:  # The fastest that may still reach it.
+            worth = np.where(np.array(guesses) >= least, best.latency - search.feasible.times(plans), worth - 1e9)
+        picks = [index for index in np.argsort(-worth)[:2] if worth[index] > 0 or number < PERSISTENCE]
+        if not picks:
             return
-        yield plans[promising]
+        yield plans[picks]
 
 
 def _optimise(make: Callable[[Search, _Problem, float], Sets], search: Search) -> Steps:
@@ -206,16 +214,14 @@ def _optimise(make: Callable[[Search, _Problem, float], Sets], search: Search) -
         )
         return score
 
-    low, high = (
-        problem.least_ms,
-        min(search.feasible.budget, search.feasible.times(search.space.everything.first[None])[0]),
-    )
+    (most_ms,) = search.feasible.times(search.space.everything.first[None])
+    low, high = problem.least_ms, min(search.feasible.budget, most_ms)
     yield from within(search.feasible.budget)
-    if options.surrogate and regressing and options.min_score is None:
-        yield from _polish(search, problem)
     for _ in range(SWEEPS if options.min_score is not None else 0):  # The dual: the least budget that reaches a score.
         reached = (yield from within(middle := (low + high) / 2)) >= options.min_score
         low, high = (low, middle) if reached else (middle, high)
+    if options.surrogate and regressing:
+        yield from _polish(search, problem)
 
 
 def _greedy(ratio: bool, search: Search, problem: _Problem, budget: float) -> Sets:
