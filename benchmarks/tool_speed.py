@@ -76,7 +76,7 @@ def residual_network(layers: int) -> nn.Module:
 
 
 @app.command()
-def commands(folder: Path, only: str = "", cases: str = "6x100,50x100,500x100,6x1000,6x10000") -> None:
+def commands(folder: Path, only: str = "", cases: str = "20x100,200x100,20x1000,20x10000") -> None:
     """Cases are layers by samples. The results stay in the folder."""
     folder.mkdir(exist_ok=True)
     for case in cases.split(","):

@@ -13,6 +13,7 @@ class Clock:
         self.limit = limit
         self.stages: dict[str, float] = {}
         self.uncounted: Callable[[], float] = lambda: 0.0  # Engine builds, which would leave no time for recovery.
+        self._said = ""
         self._started = started or time.monotonic()
         self._console = Console(stderr=True, quiet=not show, markup=False, highlight=False)
 
@@ -32,6 +33,7 @@ class Clock:
         return {"total": round(self.total, 2), **self.stages}
 
     def say(self, message: str) -> None:
+        self._said = message
         self._console.print(f"[{self.elapsed:5.0f} s] {message}", soft_wrap=True)
 
     @contextmanager
@@ -40,7 +42,7 @@ class Clock:
         start = self.elapsed
         columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
         drawn = self._console.is_terminal and not self._console.quiet
-        if announce and not drawn:
+        if announce and not drawn and name != self._said:
             self.say(name)
         with Progress(*columns, console=self._console, disable=not drawn, transient=True, refresh_per_second=2) as bar:
             task = bar.add_task(name, total=1)
