@@ -53,8 +53,8 @@ def _loads(device: Device, models: list[bytes], feed: Feed, seconds: float, coun
     return loads
 
 
-def measure(device: Device, model: bytes, feed: Feed, seconds: float = 1.5) -> Estimate:
-    return _median([load[:, 0] for load in _loads(device, [model], feed, seconds, 3)])
+def measure(device: Device, model: bytes, feed: Feed, seconds: float = 1.5, loads: int = 3) -> Estimate:
+    return _median([load[:, 0] for load in _loads(device, [model], feed, seconds, loads)])
 
 
 def tail(device: Device, model: bytes, feed: Feed, percentile: float) -> Estimate:

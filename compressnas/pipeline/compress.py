@@ -120,7 +120,7 @@ class _Run:
         self._original_ms, self._tail_ratio = by_table, 1.0
         if (device := bench.device) is not None:
             device.shape_ranges, clock.uncounted = subject.shape_ranges, lambda: device.build_seconds
-            self._original_ms = timing.measure(device, subject.content, subject.feed, 0.5).value
+            self._original_ms = timing.measure(device, subject.content, subject.feed, 0.4, loads=1).value
         if bench.percentile:
             self._tail_ratio = max(bench.measure(subject.content, subject.feed).value / self._original_ms, 1)
 
