@@ -121,6 +121,12 @@ def test_disturbed_rounds_do_not_move_the_figure(random):
     assert (found.speedup.value, found.latency_ms.value) == pytest.approx((2, 2), rel=0.01)
 
 
+def test_an_unsteady_pass_gets_a_longer_look():
+    ratios = iter([1.6, 2.05, 2.5, *[1.9] * 5])
+    device = Scripted(lambda jobs: np.array([[next(ratios), 1.0]] * 9))
+    assert Bench(device).compare(b"", b"", {}, Goal(speedup=2), 1).speedup.value == 1.9
+
+
 @pytest.fixture(scope="module")
 def latency(digits):
     subject, bench = load_subject(digits / "model.onnx"), Bench(open_device("local"))

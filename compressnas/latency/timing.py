@@ -1,6 +1,6 @@
 """From raw times to a figure with an interval."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,11 @@ class Comparison:
     original_ms: Estimate
     latency_ms: Estimate
     speedup: Estimate
+
+    @property
+    def at_worst(self) -> "Comparison":
+        ms, speedup = self.latency_ms, self.speedup
+        return replace(self, latency_ms=replace(ms, value=ms.high), speedup=replace(speedup, value=speedup.low))
 
 
 def _median(loads: list[np.ndarray]) -> Estimate:

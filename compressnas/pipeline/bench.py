@@ -62,7 +62,8 @@ class Bench:
         if self.percentile:
             return timing.compare_tails(self.measure(original, feed), self.measure(model, feed))
         times = timing.compare(self.device, original, model, feed, seconds, loads=3)
-        if 1 < goal.load(times) < 1.05:  # Too close to call: a longer look decides.
+        if 1 < goal.load(times) < 1.05 or goal.load(times) <= 1 < goal.load(times.at_worst) / 1.02:
+            # Too close to call, or too unsteady: a longer look decides.
             times = timing.compare(self.device, original, model, feed, 2 * seconds, loads=5)
         return times
 
