@@ -82,12 +82,14 @@ def shared(digits: Path) -> None:
 
 @app.command()
 def busy(original: Path, smaller: Path, runs: int = 30) -> None:
-    """The goal is 6% beyond what `smaller` reaches on a quiet machine, so every `met` is a false one."""
+    """The goal is 4% beyond what `smaller` reaches on a quiet machine, so every `met` is a false one."""
     subject, content = load_subject(original), smaller.read_bytes()
     os.sched_setaffinity(0, {0})
     with open_bench("local", None, None, None, None, None) as bench:
-        quiet = bench.compare(subject.content, content, subject.feed, Goal(), 3)
-        goals = Goal(speedup=1.06 * quiet.speedup.value), Goal(budget_ms=quiet.latency_ms.value / 1.06)
+        # A virtual machine's host is not always quiet, so the baseline is the look at which the original was quickest.
+        looks = [bench.compare(subject.content, content, subject.feed, Goal(), 1) for _ in range(10)]
+        quiet = min(looks, key=lambda own: own.original_ms.value)
+        goals = Goal(speedup=1.04 * quiet.speedup.value), Goal(budget_ms=quiet.latency_ms.value / 1.04)
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
             time.sleep(0.2)
             found = [bench.compare(subject.content, content, subject.feed, goals[0], 1) for _ in range(runs)]

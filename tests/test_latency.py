@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import nnls
 
+from compressnas.devices.agent import Sessions
 from compressnas.devices.base import Identity, Kernel
 from compressnas.devices.onnx_runtime import OnnxRuntime
 from compressnas.devices.opening import open_device
@@ -119,6 +120,15 @@ def test_disturbed_rounds_do_not_move_the_figure(random):
     found = timing.compare(Scripted(times), b"", b"", {}, seconds=1, loads=3)
     assert found.speedup.low <= found.speedup.value <= found.speedup.high
     assert (found.speedup.value, found.latency_ms.value) == pytest.approx((2, 2), rel=0.01)
+
+
+def test_a_neighbour_that_interrupts_the_long_runs_does_not_inflate_a_ratio(monkeypatch):
+    """The original takes 4 ms. Mostly it waits for 4 more, and then refills its caches."""
+    rounds = [[[8.4, 4.4], [1, 1]]] * 8 + [[[4, 4], [1, 1]]] * 2
+    monkeypatch.setattr(Sessions, "rounds", lambda *_: 1e6 * np.array(rounds))
+    model, feed = profiling.reference()
+    with open_device("local") as device:
+        assert timing.compare(device, model, model, feed, 0.1, loads=1).speedup.value == pytest.approx(4)
 
 
 def test_an_unsteady_pass_gets_a_longer_look():

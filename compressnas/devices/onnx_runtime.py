@@ -78,8 +78,10 @@ class OnnxRuntime(Device):
     def _rounds(self, slots: list[int], seconds: float) -> np.ndarray:
         wall, processor = self._sessions.rounds(slots, seconds).reshape(-1, len(slots), 2).transpose(2, 0, 1) / 1e6
         # A busy neighbour interrupts long runs and spares short ones, which would inflate every speed-up.
-        interrupted = self._one_core and processor.all() and processor.sum() < UNINTERRUPTED * wall.sum()
-        return np.minimum(wall, processor) if interrupted else wall
+        if not (self._one_core and processor.all() and processor.sum() < UNINTERRUPTED * wall.sum()):
+            return wall
+        # An interrupted run also pays to refill the caches, so it counts as one of its model's quickest.
+        return np.where(processor < UNINTERRUPTED * wall, np.quantile(processor, 0.1, axis=0), wall)
 
     def time(self, jobs: Sequence[Job], seconds: float) -> np.ndarray:
         with self._warmed(jobs) as slots:
