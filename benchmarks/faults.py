@@ -7,6 +7,7 @@ python benchmarks/faults.py busy MODEL SMALLER    verdicts beside a busy process
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,7 @@ def check_whole(folder: Path) -> None:
 
 
 @app.command()
-def kills(digits: Path, count: int = 20) -> None:
+def kills(digits: Path, count: int = 20, only: str = "compress,profile,search") -> None:
     model, data, random = digits.resolve() / "model.onnx", digits.resolve() / "samples.npz", np.random.default_rng(0)
     searching = ["--evaluations=16", "--steps=5", "--epochs=1", "--out=out"]
     lines = [
@@ -42,23 +43,25 @@ def kills(digits: Path, count: int = 20) -> None:
         ["profile", model, "--out", "table.json"],
         ["search", "--space", "nb201", "--data", data, "--teacher", model, *searching],
     ]
-    for line in lines:
+    for line in (own for own in lines if own[0] in only):
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "compressnas", *line]
             options = {"cwd": folder, "env": os.environ | {"COMPRESSNAS_CACHE": f"{folder}/cache"}}
             options |= {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
             killed = 0
-            for _ in range(count):
+            while killed < count:
                 with subprocess.Popen(command, **options) as run:
                     try:
-                        assert run.wait(random.uniform(2, 9)) == 0
+                        assert run.wait(random.uniform(1, 9)) == 0
+                        shutil.rmtree(Path(folder, "cache"))  # It finished, so the next run starts anew.
+                        Path(folder, "table.json").unlink(missing_ok=True)
                     except subprocess.TimeoutExpired:
                         os.killpg(run.pid, 9)
                         killed += 1
                 check_whole(Path(folder))
             status = subprocess.run(command, **options).returncode
             check_whole(Path(folder))
-            print(f"{line[0]}: {killed} kills in {count} runs, then exit {status}", flush=True)
+            print(f"{line[0]}: {killed} kills, then exit {status}", flush=True)
 
 
 @app.command()
