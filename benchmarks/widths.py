@@ -54,7 +54,9 @@ class Contest:
     def run(self, name: str, space: compressnas.Widths, **options: Any) -> int:
         report = self.search(space, surrogate=True, **options)
         used = report["search"]["evaluations"]
-        self.report(name, json.loads(report["architecture"]), options["seed"], evaluations=used, status=report["status"])
+        self.report(
+            name, json.loads(report["architecture"]), options["seed"], evaluations=used, status=report["status"]
+        )
         return used
 
 
