@@ -32,6 +32,7 @@ from compressnas.strategies.catalogue import check_strategy
 # Gains flatten once the samples have been through the model about this often, whatever the time limit.
 USEFUL_PASSES, LEAST_USEFUL_SECONDS = 200, 12
 MOST_VERIFICATION_SECONDS = 3.0
+RETRIES = 2
 
 
 @dataclass(frozen=True)
@@ -171,11 +172,14 @@ class _Run:
         pursuit = Pursuit(self._job, aim, self._settings.floor, self._settings.strategy)
         candidate = pursuit.best(deadline)
         verdict = self._verify(goal, candidate)
-        planned = candidate.proposal.timing
-        if not verdict.in_time and planned is not None and aim.load(planned) <= 1:
+        for _ in range(RETRIES):
+            planned = candidate.proposal.timing
+            if verdict.in_time or planned is None or aim.load(planned) > 1:
+                break
             # The plan fitted when it was timed, and the file does not: select again by the file's own time.
             margin = goal.load(verdict.timing) / aim.load(planned) * 1.01
-            verdict = self._verify(goal, pursuit.again(candidate, 0.08 * self._clock.limit, margin))
+            candidate = pursuit.again(candidate, 0.08 * self._clock.limit, margin)
+            verdict = self._verify(goal, candidate)
         return verdict
 
     @property
