@@ -52,7 +52,7 @@ def kills(digits: Path, count: int = 20, only: str = "compress,profile,search") 
             while killed < count:
                 with subprocess.Popen(command, **options) as run:
                     try:
-                        assert run.wait(random.uniform(1, 9)) == 0
+                        assert run.wait(random.uniform(1, 4 if line[0] == "profile" else 9)) == 0
                         shutil.rmtree(Path(folder, "cache"))  # It finished, so the next run starts anew.
                         Path(folder, "table.json").unlink(missing_ok=True)
                     except subprocess.TimeoutExpired:
