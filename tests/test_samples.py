@@ -9,6 +9,7 @@ from compressnas.errors import InputError
 from compressnas.graph.interface import Input, Interface
 from compressnas.samples.dataset import Samples, open_source
 from compressnas.samples.images import parse_preprocess
+from compressnas.samples.sources import stored_arrays
 
 
 def face(*dims, dtype=np.float32):
@@ -95,6 +96,14 @@ def test_samples_of_different_lengths_are_batched_by_length():
 def test_bad_samples_are_named(data, cause):
     with pytest.raises(InputError, match=cause):
         opened(data, face(2, 3))
+
+
+def test_a_file_cut_short_during_a_run_gives_no_made_up_samples(tmp_path):
+    np.save(path := tmp_path / "samples.npy", np.ones((8, 100_000), np.float32))
+    (array,) = stored_arrays(path).values()
+    path.write_bytes(b"")
+    with pytest.raises(InputError, match="cut short"):
+        array[7]
 
 
 def test_pickled_and_truncated_files_are_refused(tmp_path):

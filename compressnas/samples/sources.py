@@ -35,7 +35,7 @@ class StoredArray:
                 f"{origin} holds pickled objects, which are never loaded; "
                 "save samples of different lengths as one .npy or .npz file each, in a folder."
             )
-        self._file, self._offset, self._fortran = file, file.tell(), fortran
+        self._file, self._offset, self._fortran, self._origin = file, file.tell(), fortran, origin
         if file.seek(0, 2) < self._offset + int(np.prod(self.shape)) * self.dtype.itemsize:
             raise InputError(f"{origin} is truncated; save it again.")
 
@@ -43,7 +43,8 @@ class StoredArray:
         if isinstance(index, int | np.integer) and not self._fortran:
             row = np.empty(self.shape[1:], self.dtype)
             self._file.seek(self._offset + range(self.shape[0])[index] * row.nbytes)
-            self._file.readinto(row.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+            if self._file.readinto(row.reshape(-1).view(np.uint8)) < row.nbytes:  # type: ignore[attr-defined]
+                raise InputError(f"{self._origin} was cut short during the run; save it again, and run again.")
             return row
         mapped = np.memmap(self._file, self.dtype, "r", self._offset, self.shape or (1,), "F" if self._fortran else "C")
         return np.array(mapped.reshape(self.shape)[index])
