@@ -102,7 +102,7 @@ class Job:
             planner, proposal, findings, left() * (REFIT if (1 - REFIT) * left() > least else 0.8)
         )
         try:
-            if set(planner.plans.used(proposal.plan)) - {"precision"} and left() > least / 2:
+            if planner.plans.reshapes(proposal.plan) and left() > least / 2:
                 workshop.distil(student, left())
         finally:  # After Ctrl-C too, since the student holds the best weights so far.
             candidate = self._finished(planner, proposal, student)

@@ -29,9 +29,7 @@ class Proposal:
     region: Region
     tilt: Mapping[str, float] = field(default_factory=dict)  # Factors on some levers' damage.
     timing: Comparison | None = None
-    settled: bool = (
-        False  # Another strategy chose it, or it is recovered, so it is only trimmed, and only if it misses.
-    )
+    settled: bool = False  # Chosen by another strategy, or already recovered: it is only trimmed, if it misses.
 
     def fits(self, goal: Goal) -> bool:
         return self.timing is not None and goal.load(self.timing) <= 1

@@ -106,6 +106,10 @@ class Plans:
         changed = (plan > 0) & self.matters(plan[None])[0]
         return [lever.name for lever in self.levers if changed[self.span(lever.name)].any()]
 
+    def reshapes(self, plan: Plan) -> bool:
+        """Whether it changes more than the precision, and so has something to recover."""
+        return bool(set(self.used(plan)) - {"precision"})
+
     def student(self, plan: Plan, findings: Findings | None) -> Student:
         student = Student(nodes.copy(self.subject.model), nodes.copy(self.subject.model))
         for lever in self.levers:

@@ -75,7 +75,7 @@ class Pursuit:
     def again(self, candidate: Candidate, seconds: float, margin: float) -> Candidate:
         """After a file proved slower than its plan by this margin. Trimming keeps what the recovery gained."""
         job, deadline = self._job, self._job.clock.elapsed + seconds
-        recovered = set(candidate.planner.plans.used(candidate.proposal.plan)) - {"precision"}
+        recovered = candidate.planner.plans.reshapes(candidate.proposal.plan)
         trimmed = job.trimmed(candidate, self._goal, margin, 0.6 * seconds) if recovered else None
         return trimmed or self.best(deadline, margin)
 

@@ -4,20 +4,17 @@ from collections.abc import Generator
 from itertools import islice
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from compressnas.errors import InputError
 from compressnas.pipeline.course import Course
 from compressnas.recovery.augment import Augmenter
+from compressnas.recovery.compute import snapshot
 from compressnas.scoring.training import BATCH, held_out, training_steps
 
 STEPS_PER_EPOCH, LEAST_BATCH = 24, 8  # Few samples come in smaller batches, or there would be too few steps.
 SETTLING_STEPS, SETTLING_BATCHES = 200, 8  # Until then, batch normalisation's running statistics lag the weights.
-
-
-def _weights(network: nn.Module) -> dict[str, Tensor]:
-    return {name: own.clone() for name, own in network.state_dict().items()}
 
 
 def train(course: Course, network: nn.Module, epochs: int) -> Generator[float, None, None]:
@@ -28,7 +25,7 @@ def train(course: Course, network: nn.Module, epochs: int) -> Generator[float, N
     each = -(-len(samples.fit) // size)
     orders = (np.resize(random.permutation(samples.fit), each * size) for _ in range(epochs))
     examples = (own for order in orders for own in course.examples(order, augmenter, size))
-    best, kept = np.inf, _weights(network)
+    best, kept = np.inf, snapshot(network)
     try:
         for step in training_steps(network, examples, epochs * each, course.device):
             if step % each == 0:
@@ -36,7 +33,7 @@ def train(course: Course, network: nn.Module, epochs: int) -> Generator[float, N
                     whole = (own for own in course.examples(samples.fit) if len(own[0]) > 1)
                     update_bn(islice(whole, SETTLING_BATCHES), network, course.device)
                 if (bits := held_out(network, course.examples(samples.choose), course.device)[1]) < best:
-                    best, kept = bits, _weights(network)
+                    best, kept = bits, snapshot(network)
             yield step / (epochs * each)
         if best == np.inf:  # What is kept is still the untrained network.
             raise InputError("The winner diverged in its first epoch; search again with another --seed.")

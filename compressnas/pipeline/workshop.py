@@ -46,7 +46,7 @@ class Workshop:
 
     def refitted(self, planner: Planner, proposal: Proposal, findings: Findings, seconds: float) -> Student:
         student = planner.plans.student(proposal.plan, findings)
-        if set(planner.plans.used(proposal.plan)) - {"precision"}:
+        if planner.plans.reshapes(proposal.plan):
             self.refit(student, seconds)
         return student
 

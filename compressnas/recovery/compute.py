@@ -29,6 +29,10 @@ def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
 
 
+def snapshot(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor.clone() for name, tensor in network.state_dict().items()}
+
+
 def reuse_freed_memory() -> None:
     """glibc returns every large block to the kernel, and faulting it in again costs more than many layers do."""
     if platform.libc_ver()[0] == "glibc":

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from compressnas.execution.network import Values
 from compressnas.graph.nodes import operator, weight
 from compressnas.recovery.augment import Augmenter
-from compressnas.recovery.compute import mixed_precision
+from compressnas.recovery.compute import mixed_precision, snapshot
 from compressnas.recovery.heads import SCALES, Head
 from compressnas.recovery.optimiser import Optimiser
 from compressnas.recovery.refit import rescale_scores
@@ -151,7 +151,7 @@ class Distiller:
         lessons = [self._lesson() for _ in range(-(-self._batch_size // self._piece))]
         losses: dict[float, float] = {}
         for rate in RATES:
-            before = self._snapshot()
+            before = snapshot(self._network)
             stepped = self._step(optimiser, rate)
             with torch.no_grad():
                 loss = sum(float(self._loss(lesson)) for lesson in lessons)
@@ -177,14 +177,11 @@ class Distiller:
         curves = [teacher.by_scale(self._network.advance(dict(x)), y, SCALES[8:33:3]) for x, y in self._held]
         return float(torch.stack(curves).mean(0).amin(1).sum().nan_to_num(math.inf, math.inf))
 
-    def _snapshot(self) -> dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in self._network.state_dict().items()}
-
     def run(self, seconds: float, advance: Callable[[float], None] = lambda share: None) -> None:
         """Train for at most this long, and store the best weights in the student."""
         began = time.monotonic()
         held = max(int(0.01 * seconds / self._teacher.seconds_per_sample), 32)
-        self._kept = self._snapshot()
+        self._kept = snapshot(self._network)
         try:
             self._train(began, seconds, held, advance)
         finally:  # After Ctrl-C too.
@@ -209,7 +206,7 @@ class Distiller:
                 continue
             history.append(loss := self._held_out_loss(held) if stepped else math.inf)
             if loss < best:
-                best, self._kept = loss, self._snapshot()
+                best, self._kept = loss, snapshot(self._network)
             elif loss > 2 * best:  # It diverged: go back, more gently.
                 self._network.load_state_dict(self._kept)
                 optimiser, rate = Optimiser(self._network.parameters()), rate / 3

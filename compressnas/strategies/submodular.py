@@ -161,9 +161,9 @@ class _Problem:
             return np.log1p(x * self._last) / np.log1p(np.maximum(self._last, 1))
 
         (x, scores, _), space = self.observations(), self._search.space
+        x = logarithmic(x)
         return lambda plans: [
-            curvature.local_quadratic(logarithmic(x), scores, at, STIFFNESS)[0]
-            for at in logarithmic(space.coordinates(plans))
+            curvature.local_quadratic(x, scores, at, STIFFNESS)[0] for at in logarithmic(space.coordinates(plans))
         ]
 
 
