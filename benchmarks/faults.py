@@ -18,10 +18,10 @@ import numpy as np
 import onnx
 import typer
 
+from compressnas.core.goals import Goal
+from compressnas.core.measuring import open_measurer
+from compressnas.core.model import load_model
 from compressnas.latency.table import read_table
-from compressnas.pipeline.bench import open_bench
-from compressnas.pipeline.goals import Goal
-from compressnas.pipeline.subject import load_subject
 
 app = typer.Typer()
 
@@ -86,16 +86,16 @@ def shared(digits: Path) -> None:
 @app.command()
 def busy(original: Path, smaller: Path, runs: int = 30) -> None:
     """The goal is 4% beyond what `smaller` reaches on a quiet machine, so every `met` is a false one."""
-    subject, content = load_subject(original), smaller.read_bytes()
+    loaded, content = load_model(original), smaller.read_bytes()
     os.sched_setaffinity(0, {0})
-    with open_bench("local", None, None, None, None, None) as bench:
+    with open_measurer("local", None, None, None, None, None) as measurer:
         # A virtual machine's host is not always quiet, so the baseline is the look at which the original was quickest.
-        looks = [bench.compare(subject.content, content, subject.feed, Goal(), 1) for _ in range(10)]
+        looks = [measurer.compare(loaded.content, content, loaded.feed, Goal(), 1) for _ in range(10)]
         quiet = min(looks, key=lambda own: own.original_ms.value)
         goals = Goal(speedup=1.04 * quiet.speedup.value), Goal(budget_ms=quiet.latency_ms.value / 1.04)
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
             time.sleep(0.2)
-            found = [bench.compare(subject.content, content, subject.feed, goals[0], 1) for _ in range(runs)]
+            found = [measurer.compare(loaded.content, content, loaded.feed, goals[0], 1) for _ in range(runs)]
             neighbour.kill()
     speedups, wrong = [own.speedup.value for own in found], sum(goal.load(own) <= 1 for own in found for goal in goals)
     print(

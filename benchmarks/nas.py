@@ -18,8 +18,8 @@ import typer
 from scipy.stats import kendalltau
 
 import compressnas
-from compressnas.pipeline.course import Course
-from compressnas.pipeline.scorers import Scoring
+from compressnas.nas.dataset import SearchDataset
+from compressnas.nas.scores import Scoring
 from compressnas.scoring.workers import open_workers
 from compressnas.spaces.benchmark import Benchmark
 from compressnas.spaces.nb101 import enumerate_cells
@@ -39,8 +39,8 @@ def tau(table: Path, teacher: Path, samples: Path, cells: int = 200, published: 
     family, outcomes = Nb201(), {}
     listed = Benchmark(table, family, [TEST])
     rows = np.random.default_rng(2).choice(len(listed.plans), cells, replace=False)
-    course = Course(samples, teacher, {}, None, None, 0, torch.device("cpu"))
-    evaluator = Scoring.of("rmi", family, True, published, None).evaluator(family, course, "auto")
+    dataset = SearchDataset(samples, teacher, {}, None, None, 0, torch.device("cpu"))
+    evaluator = Scoring.of("rmi", family, True, published, None).evaluator(family, dataset, "auto")
     with open_workers(evaluator, None, None, 600) as workers:
         workers.score(listed.plans[rows], lambda plan, outcome: outcomes.update({plan.tobytes(): outcome}))
     found = [outcomes[plan.tobytes()] for plan in listed.plans[rows]]

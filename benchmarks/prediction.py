@@ -16,12 +16,12 @@ import typer
 from judging import session
 
 import compressnas
+from compressnas.compression.plan_latency import PlanLatency
+from compressnas.compression.profiling import plan_layers
+from compressnas.core.goals import LEVERS
+from compressnas.core.model import load_model
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.table import read_table
-from compressnas.pipeline.coverage import plan_layers
-from compressnas.pipeline.goals import LEVERS
-from compressnas.pipeline.plan_latency import PlanLatency
-from compressnas.pipeline.subject import load_subject
 
 app = typer.Typer()
 
@@ -56,7 +56,7 @@ def errors(predicted: np.ndarray, measured: np.ndarray) -> dict[str, float]:
 
 def _latency(model: Path, table: Path) -> PlanLatency:
     entries = read_table(table)
-    return PlanLatency(plan_layers(load_subject(model), LEVERS, entries, "int8"), Predictor(entries))
+    return PlanLatency(plan_layers(load_model(model), LEVERS, entries, "int8"), Predictor(entries))
 
 
 @app.command()
@@ -78,7 +78,7 @@ def plans(models: list[Path], count: int = 40, keep: Path | None = None) -> None
                 drawn.append(plan)
                 files.append(folder / f"{index}.onnx")
                 files[-1].write_bytes(space.skeleton(plan))
-            truth = measured_ms(files, [space.subject.feed] * count)
+            truth = measured_ms(files, [space.loaded.feed] * count)
             by_plan = latency(np.array(drawn))
             by_file = np.array([row["latency_ms"] for row in compressnas.predict(*files, table=table)])
             np.savez(folder / "times.npz", plans=drawn, truth=truth)

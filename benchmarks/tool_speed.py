@@ -20,9 +20,9 @@ import typer
 from judging import run_command
 from torch import nn
 
+from compressnas.core.model import load_model
 from compressnas.execution.network import Network
-from compressnas.pipeline.subject import load_subject
-from compressnas.recovery.compute import reuse_freed_memory
+from compressnas.training.compute import reuse_freed_memory
 
 app = typer.Typer()
 
@@ -42,7 +42,7 @@ class LanguageModel(nn.Module):
 
 def step_ratio(native: nn.Module, x: torch.Tensor) -> float:
     """A forward and backward pass of the executor over the native model's, both channels-last."""
-    ours = Network(load_subject(native.eval(), x.numpy()).model)
+    ours = Network(load_model(native.eval(), x.numpy()).model)
     if x.ndim == 4:
         native, x = native.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
 

@@ -9,24 +9,26 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when ONNX Runtime loads.
 from compressnas.errors import CompressnasError, InputError, TargetError  # noqa: E402
 
 if TYPE_CHECKING:
-    from compressnas.pipeline.compress import compress
-    from compressnas.pipeline.export import export
-    from compressnas.pipeline.inspection import inspect
-    from compressnas.pipeline.profile import profile
-    from compressnas.pipeline.result import Result
-    from compressnas.pipeline.search import search
-    from compressnas.pipeline.targets import targets
-    from compressnas.pipeline.times import measure, predict
+    from compressnas.commands.compress import compress
+    from compressnas.commands.export import export
+    from compressnas.commands.inspect import inspect
+    from compressnas.commands.measure import measure
+    from compressnas.commands.predict import predict
+    from compressnas.commands.profile import profile
+    from compressnas.commands.search import search
+    from compressnas.commands.targets import targets
+    from compressnas.core.result import Result
     from compressnas.spaces.family import Choices, Task
     from compressnas.spaces.widths import Widths
+
+_COMMANDS = ("compress", "export", "inspect", "measure", "predict", "profile", "search", "targets")
 
 __all__ = ["Choices", "CompressnasError", "InputError", "Result", "TargetError", "Task", "Widths"]
 __all__ += ["compress", "export", "inspect", "measure", "predict", "profile", "search", "targets"]
 
 # Imported on first use, so that a command pays for torch only if it needs it.
-_HOMES = {name: f"pipeline.{name}" for name in ("compress", "export", "profile", "search", "targets")}
-_HOMES |= {"inspect": "pipeline.inspection", "measure": "pipeline.times", "predict": "pipeline.times"}
-_HOMES |= {"Result": "pipeline.result", "Choices": "spaces.family", "Task": "spaces.family", "Widths": "spaces.widths"}
+_HOMES = {name: f"commands.{name}" for name in _COMMANDS}
+_HOMES |= {"Result": "core.result", "Choices": "spaces.family", "Task": "spaces.family", "Widths": "spaces.widths"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
 
-from compressnas.pipeline.pytorch import TorchModel, export
+from compressnas.core.torch_export import TorchModel, export
 
 TRAINING_IMAGES, EPOCHS, BATCH, WIDTH = 1000, 4, 25, 48
 

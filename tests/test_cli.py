@@ -7,9 +7,9 @@ import onnx
 import pytest
 from graphs import PATTERNS
 
-from compressnas.levers.quantisation import to_int8
-from compressnas.pipeline import goals
-from compressnas.pipeline.subject import load_subject
+from compressnas.core import goals
+from compressnas.core.model import load_model
+from compressnas.precision.int8 import to_int8
 
 
 def test_compress_ends_with_a_summary_and_its_status(command, tmp_path):
@@ -46,7 +46,7 @@ def bad_files(digits, tmp_path):
     (tmp_path / "empty.onnx").touch()
     (tmp_path / "cut.onnx").write_bytes(content[: len(content) // 2])
     (tmp_path / "weights.pth").write_bytes(b"\x80\x04.")
-    (tmp_path / "int8.onnx").write_bytes(to_int8(load_subject(digits / "model.onnx").model, (), None, False))
+    (tmp_path / "int8.onnx").write_bytes(to_int8(load_model(digits / "model.onnx").model, (), None, False))
     np.savez(tmp_path / "named.npz", picture=samples["image"])
     np.savez(tmp_path / "shuffled.npz", image=samples["image"], labels=samples["labels"][::-1])
     for folder, name in (("theirs", "notes.txt"), ("deployed", "model.onnx")):

@@ -9,8 +9,8 @@ from compressnas.graph import nodes
 from compressnas.graph.interface import Interface
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Trace, trace
 from compressnas.levers.base import Choice, Findings, Lever
-from compressnas.recovery.augment import image_input
 from compressnas.recovery.student import Student
+from compressnas.training.augment import image_input
 
 SHARES = (13 / 14, 12 / 14, 11 / 14, 10 / 14, 9 / 14, 8 / 14, 7 / 14)
 NODE = "input.resize"

@@ -1,1 +1,1 @@
-"""Statistics, least squares, distillation and fidelity: how a smaller model comes to behave like the original."""
+"""Statistics, least squares and distillation: how a smaller model comes to behave like the original."""

@@ -16,14 +16,14 @@ from torch.nn import functional as F
 
 from compressnas.execution.network import Values
 from compressnas.graph.nodes import operator, weight
-from compressnas.recovery.augment import Augmenter
-from compressnas.recovery.compute import mixed_precision, snapshot
-from compressnas.recovery.heads import SCALES, Head
-from compressnas.recovery.optimiser import Optimiser
+from compressnas.quality.heads import SCALES, Head
 from compressnas.recovery.refit import rescale_scores
 from compressnas.recovery.student import Student
-from compressnas.recovery.teacher import Teacher
 from compressnas.samples.dataset import Batch
+from compressnas.training.augment import Augmenter
+from compressnas.training.compute import mixed_precision, snapshot
+from compressnas.training.optimiser import Optimiser
+from compressnas.training.teacher import Teacher
 
 FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1

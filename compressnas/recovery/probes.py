@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressnas.recovery.teacher import Teacher
+from compressnas.training.teacher import Teacher
 
 Edge = tuple[str, int | None]  # A node and one of its inputs; None is a recurrent layer's previous state.
 Watched = Edge | str  # Or a value, with the gradient from all its users.

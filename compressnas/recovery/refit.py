@@ -18,13 +18,13 @@ from torch import Tensor
 from compressnas.execution.network import Network, Values
 from compressnas.graph.linear import Linear, linear, producing_layer
 from compressnas.graph.nodes import RECURRENT, constant, operand, operator, sole_user
-from compressnas.recovery.augment import Augmenter
-from compressnas.recovery.heads import SCALES
+from compressnas.quality.heads import SCALES
 from compressnas.recovery.least_squares import Regression, solve
 from compressnas.recovery.patches import as_rows, kernel_to_matrix, matrix_to_kernel, patches
 from compressnas.recovery.refit_recurrent import refit_recurrent
 from compressnas.recovery.student import Student
-from compressnas.recovery.teacher import Teacher
+from compressnas.training.augment import Augmenter
+from compressnas.training.teacher import Teacher
 
 WAITING_BYTES = 900e6
 ROW_BYTES = 600e6

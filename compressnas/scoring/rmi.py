@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from compressnas.execution.network import laid_out
-from compressnas.recovery.compute import mixed_precision
 from compressnas.spaces.family import Recipe
+from compressnas.training.compute import mixed_precision
 
 BETA, STAGES = 0.8, 3
 MAX_GRADIENT_NORM = 5.0

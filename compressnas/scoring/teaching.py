@@ -9,8 +9,8 @@ from torch import Tensor
 
 from compressnas.execution.network import Values
 from compressnas.graph.nodes import reads, weight
-from compressnas.recovery.teacher import Teacher
 from compressnas.scoring.rmi import Lesson, by_sample, cross_entropy, gram, pick_stages
+from compressnas.training.teacher import Teacher
 
 POOL = 16  # Samples drawn for each one kept.
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from compressnas.execution.network import laid_out
-from compressnas.recovery.compute import mixed_precision
 from compressnas.scoring.rmi import cross_entropy
+from compressnas.training.compute import mixed_precision
 
 BATCH, RATE, DECAY = 64, 6e-3, 0.02
 WARM_UP, MAX_GRADIENT_NORM = 0.1, 1.0

@@ -19,9 +19,9 @@ import torch
 from torch import nn
 
 from compressnas.errors import InputError, first_line
-from compressnas.recovery.compute import reuse_freed_memory
 from compressnas.spaces.family import Family, Task
 from compressnas.strategies.space import Plan
+from compressnas.training.compute import reuse_freed_memory
 
 WORKERS_PER_GPU = 4
 IDLE_SECONDS = 120  # After which a worker leaves, as it must if we were killed.

@@ -1,0 +1,113 @@
+"""The strategies of `search` on the plans of the user's own model, around the greedy plan."""
+
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressnas.compression.candidates import CandidateBuilder
+from compressnas.compression.planner import Planner, Proposal
+from compressnas.levers.base import Findings
+from compressnas.scoring.rmi import Lesson, gram
+from compressnas.scoring.teaching import Staging, surest
+from compressnas.strategies.catalogue import FOR_WIDTHS, STRATEGIES
+from compressnas.strategies.feasible import Feasible
+from compressnas.strategies.search import Options, Search
+from compressnas.strategies.space import Plan, Space
+from compressnas.training.optimiser import Optimiser
+from compressnas.training.teacher import Teacher
+
+SAMPLES, STEPS, RATE = 16, 6, 0.01
+EDITS = 6  # In a drawn plan, on average.
+MAX_ESTIMATES = 30_000
+
+
+class _Around(Space):
+    """The free choices of a proposal's region. A uniform draw would be a wreck, so draws are a few edits away."""
+
+    ordered = True
+
+    def __init__(self, planner: Planner, proposal: Proposal) -> None:
+        self._plans, self._centre, region = planner.plans, proposal.plan, proposal.region
+        self._free = np.flatnonzero(region.last > region.first)
+        super().__init__((region.last[self._free] + 1).tolist())
+        self.start = proposal.plan[self._free]
+
+    def whole(self, plans: np.ndarray) -> np.ndarray:
+        found = np.tile(self._centre, (len(plans), 1))
+        found[:, self._free] = plans
+        return found
+
+    def key(self, plan: Plan) -> Hashable:
+        whole = self.whole(plan[None])
+        return (whole * self._plans.matters(whole)).astype(np.int16).tobytes()
+
+    def sample(self, random: np.random.Generator, count: int) -> np.ndarray:
+        moves = random.integers(-2, 3, (count, len(self.start))) * (
+            random.random((count, len(self.start))) < EDITS / len(self.start)
+        )
+        return np.clip(self.start + moves, 0, self.everything.last)
+
+
+class _InheritedRmi:
+    """A plan keeps the original's weights, so a few steps show how well it would recover."""
+
+    def __init__(self, planner: Planner, findings: Findings, teacher: Teacher, seed: int) -> None:
+        self._plans, self._findings, self._teacher = planner.plans, findings, teacher
+        self._staging = staging = Staging(teacher, surest(teacher, SAMPLES, seed))
+        with torch.no_grad():
+            self._theirs = [teacher.network.run(batch.feed, keep=staging.names) for batch in staging.batches]
+        self._grams = dict(zip(staging.names, map(gram, staging.features(self._theirs)), strict=True))
+
+    def __call__(self, plan: Plan) -> float:
+        network, staging = self._teacher.executor(self._plans.student(plan, self._findings).model), self._staging
+        lesson = Lesson(torch.empty(0), None, [own for name, own in self._grams.items() if name in network.position])
+
+        def loss() -> Tensor:
+            runs = [network.run(batch.feed, keep=staging.names) for batch in staging.batches]
+            outputs = torch.stack([self._teacher.divergence(*pair) for pair in zip(runs, self._theirs, strict=True)])
+            return lesson.loss(staging.features(runs), outputs.mean() / 2)
+
+        optimiser = Optimiser(network.parameters())
+        for _ in range(STEPS):
+            if not ((value := loss()).requires_grad and value.isfinite()):
+                break
+            value.backward()
+            optimiser.step(RATE)
+        with torch.no_grad():
+            return -float(loss())
+
+
+def searched(
+    strategy: str,
+    planner: Planner,
+    findings: Findings,
+    greedy: Proposal,
+    builder: CandidateBuilder,
+    seconds: float,
+    advance: Callable[[float], None],
+) -> Proposal:
+    """The width strategies score by estimated damage, and the others by RMI. The budget is the greedy plan's T."""
+    space, start, estimating = _Around(planner, greedy), time.monotonic(), strategy in FOR_WIDTHS
+    if not len(space.start):
+        return greedy
+    feasible = Feasible(
+        space, lambda plans: planner.latency(space.whole(plans)), planner.latency.one(greedy.plan) * 1.002
+    )
+    score = (
+        (lambda plan: -planner.estimate(plan))
+        if estimating
+        else _InheritedRmi(planner, findings, builder.teacher, builder.seed)
+    )
+    options = Options(MAX_ESTIMATES, 0.9 * seconds, batch=8 if estimating else 2, seed=builder.seed)
+    search = Search(STRATEGIES[strategy], feasible, options, [] if estimating else [space.start])
+    while time.monotonic() - start < seconds and (plans := search.ask()):
+        began = time.monotonic()
+        scores = [score(plan) for plan in space.whole(np.array(plans))]
+        search.tell(plans, scores, [(time.monotonic() - began) / len(plans)] * len(plans))
+        advance((time.monotonic() - start) / seconds)
+    best = search.ranking()
+    return replace(greedy, plan=space.whole(best[0].plan[None])[0], timing=None, settled=True) if best else greedy

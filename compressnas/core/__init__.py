@@ -1,0 +1,1 @@
+"""Load a model, measure and verify a result, and report on it."""

@@ -1,0 +1,1 @@
+"""Find a network in a search space, and train it."""

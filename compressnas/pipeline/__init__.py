@@ -1,1 +1,0 @@
-"""The public functions, and the stages between them: load, profile, score, select, recover, verify, ship."""

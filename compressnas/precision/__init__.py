@@ -1,0 +1,1 @@
+"""Lower a float graph to int8 or fp16."""

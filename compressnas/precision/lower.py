@@ -1,0 +1,23 @@
+"""A float model as the file of a given precision."""
+
+import onnx_ir as ir
+
+from compressnas.graph.storage import to_bytes
+from compressnas.precision.calibration import Calibration
+from compressnas.precision.fp16 import to_fp16
+from compressnas.precision.int8 import to_int8, to_symmetric_int8
+
+
+def lowered(
+    model: ir.Model,
+    precision: str | None,
+    floats: set[str],
+    calibration: Calibration | None = None,
+    saturating: bool = False,
+    symmetric: bool = False,
+) -> bytes:
+    if precision == "int8" and symmetric:
+        return to_symmetric_int8(model, floats, calibration)
+    if precision == "int8":
+        return to_int8(model, floats, calibration, saturating)
+    return to_fp16(model, floats) if precision == "fp16" else to_bytes(model)

@@ -1,0 +1,1 @@
+"""Gradient descent, and the teacher and the views that it learns from."""

@@ -1,0 +1,46 @@
+"""Covering a model's plans with a table, and correcting T by measurements."""
+
+import numpy as np
+import pytest
+from scripted import Scripted
+
+from compressnas.compression.plan_latency import PlanLatency, PlanLayers
+from compressnas.compression.planner import HIGHEST_LOAD, Planner
+from compressnas.compression.plans import Plans, make_levers
+from compressnas.compression.profiling import cover
+from compressnas.core.goals import Goal
+from compressnas.core.measuring import Measurer
+from compressnas.core.model import load_model
+from compressnas.devices.onnx_runtime import OnnxRuntime
+from compressnas.devices.opening import open_device
+from compressnas.latency.predictor import Predictor
+from compressnas.latency.table import TableFile
+
+
+@pytest.fixture(scope="module")
+def latency(digits):
+    loaded, measurer = load_model(digits / "model.onnx"), Measurer(open_device("local"))
+    layers = PlanLayers(Plans(loaded, make_levers(loaded, ["width", "rank", "depth"], {"convolution": 8}, None)))
+    cover(layers, measurer.device, measurer.file, seconds=60)
+    return PlanLatency(layers, Predictor(measurer.table)), measurer
+
+
+def test_a_covered_model_is_not_timed_again(latency, monkeypatch):
+    function, measurer = latency
+    monkeypatch.delattr(OnnxRuntime, "profile")
+    cover(function.layers, measurer.device, TableFile(measurer.device.identity), seconds=60)
+    plans = function.layers.plans
+    assert 0 < function.one(plans.everything.last) < function.one(plans.original)
+
+
+@pytest.mark.parametrize("overhead", [-0.15, 0.25])
+def test_the_correction_loop_reaches_a_budget_that_the_table_misjudges(latency, overhead):
+    """This target takes as long as its model's file is large, which the table knows nothing of."""
+    function, _ = latency
+    plans = function.layers.plans
+    device = Scripted(
+        lambda jobs: np.array([[len(model) / len(plans.loaded.content) + overhead for model, _ in jobs]] * 5)
+    )
+    planner, goal = Planner(function, np.indices(plans.amounts.shape)[1] ** 2.0, device, 1 + overhead), Goal(speedup=2)
+    found = planner.corrected(planner.proposals(goal, 1)[0], goal, attempts=8)
+    assert 0.85 <= goal.load(found.timing) <= HIGHEST_LOAD

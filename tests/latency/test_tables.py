@@ -1,0 +1,109 @@
+"""Whole tables through the commands. Nothing here depends on how fast this machine is."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from graphs import PATTERNS
+from scripted import IDENTITY, Scripted, conv
+
+import compressnas
+from compressnas import InputError
+from compressnas.compression.profiling import _variant, plan_layers
+from compressnas.core.model import load_model
+from compressnas.core.prediction import _as_lowered
+from compressnas.latency import timing
+from compressnas.latency.predictor import Predictor
+from compressnas.latency.sweep import network
+from compressnas.latency.table import Table, read_table, write_table
+
+FIRST_RELEASE = """{"format": 1, "identity": {"device": "CPU", "runtime": "onnxruntime 1.32.0", "threads": 1},
+"reference_ms": 0.2, "width_steps": {"convolution": 8, "matrix": 16}, "variants": {"781b": 46},
+"entries": [[["Conv 3x3/1x1 +Add", "float", 64, 64, 48, 48], 0.027, 0.0007, 2]]}"""
+
+
+@pytest.mark.parametrize(
+    "content", [FIRST_RELEASE.encode(), b"\xef\xbb\xbf" + FIRST_RELEASE.replace("\n", "\r\n").encode()]
+)
+def test_a_table_of_the_first_release_opens_whole(tmp_path, content):
+    (tmp_path / "old.json").write_bytes(content)
+    write_table(read_table(tmp_path / "old.json"), tmp_path / "new.json")
+    old, new = json.loads(FIRST_RELEASE), json.loads((tmp_path / "new.json").read_text())
+    assert all(new[key] == own or own.items() <= new[key].items() for key, own in old.items())
+
+
+def test_the_sweep_resumes_and_plots(command):
+    assert command("profile --out table.json --time-limit 4s --plot stairs.svg")[0] == 0
+    first = read_table(Path("table.json"))
+    assert command("profile --out table.json --time-limit 1s")[0] == 0
+    second = read_table(Path("table.json"))
+    assert second.variants["sweep"] > first.variants["sweep"] and len(second.entries) > len(first.entries)
+    assert "channels" in Path("stairs.svg").read_text()
+
+
+@pytest.mark.parametrize("number", range(24))
+def test_the_networks_of_the_sweep_run(number):
+    loaded = load_model(network(number, batch=1 + (number % 4 == 0)))
+    assert len(loaded.layers) > 3
+
+
+def test_merging_pools_measurements_once(tmp_path):
+    for name, reference, times in (("a", 1.0, [1.0, 3.0]), ("b", 2.0, [4.0, 12.0])):
+        table = Table(identity=IDENTITY, reference_ms=reference)
+        table.add((conv(8, 8), ms) for ms in times)
+        write_table(table, tmp_path / f"{name}.json")
+    merged = compressnas.profile(
+        merge=[tmp_path / own for own in ("a.json", "a.json", "b.json")], out=tmp_path / "c.json"
+    )
+    assert read_table(merged).entries == [(conv(8, 8), 3, pytest.approx(np.std([1, 3, 2, 6]), abs=1e-5), 4)]
+    write_table(Table(identity=IDENTITY.model_copy(update={"power_mode": "MAXN"})), tmp_path / "d.json")
+    with pytest.raises(InputError, match="power mode MAXN"):
+        compressnas.profile(merge=[tmp_path / "a.json", tmp_path / "d.json"], out=tmp_path / "c.json")
+
+
+def test_fused_operators_are_priced_from_other_layers_but_never_guessed():
+    table = Table(identity=IDENTITY)
+    for width in (16, 32, 64):
+        plain, wide = conv(width, width), conv(width, width)._replace(kind="Conv 5x5/1x1")
+        table.add([(plain, 1e-3 * width**2), (wide, 3e-3 * width**2)])
+        table.add([(plain._replace(kind=f"{plain.kind} +Tanh"), 1e-3 * width**2 + 0.02 * width)])
+    predictor, wanted = Predictor(table), conv(32, 32)._replace(kind="Conv 5x5/1x1 +Tanh*2")
+    assert predictor.layer_ms(wanted) == pytest.approx(3e-3 * 32**2 + 0.04 * 32, rel=0.03)
+    assert predictor.layer_ms(wanted._replace(kind="Conv 5x5/1x1 +Erf")) is None
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+@pytest.mark.parametrize("name", ["resnet", "crnn"])
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_file_in_a_low_precision_has_the_layers_of_its_plan(name, precision, number):
+    proto, builder = PATTERNS[name]()
+    loaded = load_model(proto, builder.samples(8))
+    layers = plan_layers(loaded, ["width", "precision"], Table(identity=IDENTITY), precision)
+    plan = _variant(layers.plans, number)
+    lowered = load_model(onnx.load_from_string(layers.plans.skeleton(plan)), shapes=loaded.shapes)
+    assert sorted(own for _, own in _as_lowered(lowered)) == sorted(own for _, own in layers.listing(plan))
+
+
+def test_a_tail_keeps_the_slow_runs(random):
+    device = Scripted(lambda jobs: np.where(random.random((100, 1)) < 0.04, 9.0, 1.0))
+    assert (timing.tail(device, b"", {}, 99).value, timing.measure(device, b"", {}).value) == (9, 1)
+
+
+def test_batch_and_percentile(command):
+    (row,) = json.loads(command("measure model.onnx --batch 4 --percentile p99 --json")[1])
+    assert (row["shapes"], row["percentile"]) == ({"image": [4, 1, 8, 8]}, 99)
+    assert command("measure model.onnx --percentile 0.99")[0] == 2
+    line = "compress model.onnx --data samples.npz --out out --budget 1s --batch 4 --percentile 99"
+    assert command(line)[0] == 0
+    report = json.loads(Path("out/report.json").read_text())
+    assert (report["percentile"], report["target"]["batch"]) == (99, 4) and "99th percentile" in report["message"]
+
+
+def test_export_on_this_machine(command):
+    assert command("export model.onnx --out plain")[0] == 0
+    assert Path("plain/model.onnx").read_bytes() == Path("model.onnx").read_bytes()
+    assert command("export model.onnx --out small --precision int8")[0] == 2
+    assert command("export model.onnx --out small --precision int8 --data samples.npz")[0] == 0
+    assert Path("small/model.onnx").stat().st_size < 0.4 * Path("model.onnx").stat().st_size

@@ -1,0 +1,38 @@
+"""Distillation when things go wrong."""
+
+import numpy as np
+import torch
+from planning import at_share, divergence, prepared
+
+from compressnas.graph.storage import to_bytes
+from compressnas.recovery.distil import Distiller
+from compressnas.training.augment import Augmenter
+
+
+def test_distillation_that_diverges_keeps_the_starting_weights(monkeypatch):
+    _, teacher, plans = prepared("resnet", ["width"])
+    student = plans.student(at_share(plans, 0.3, "width"), None)
+    before = to_bytes(student.model)
+
+    def poison(self, rate):
+        for state in self._states:
+            state.weight.data.fill_(np.nan)
+
+    monkeypatch.setattr("compressnas.training.optimiser.Optimiser.step", poison)
+    Distiller(student, teacher, Augmenter(teacher, 0), 0).run(1)
+    assert to_bytes(student.model) == before
+
+
+def test_distillation_goes_on_in_smaller_pieces_when_memory_runs_out(monkeypatch):
+    _, teacher, plans = prepared("resnet", ["width"])
+    student = plans.student(at_share(plans, 0.5, "width"), None)
+    before, loss = divergence(teacher, student), Distiller._loss
+
+    def cramped(self, lesson):
+        if len(lesson.batch.indices) > 4:
+            raise torch.OutOfMemoryError
+        return loss(self, lesson)
+
+    monkeypatch.setattr(Distiller, "_loss", cramped)
+    Distiller(student, teacher, Augmenter(teacher, 0), 0).run(3)
+    assert divergence(teacher, student) < before

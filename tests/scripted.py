@@ -1,0 +1,20 @@
+"""Layers and devices whose times are known."""
+
+from compressnas.devices.base import Identity
+from compressnas.latency.table import Signature
+
+IDENTITY = Identity(device="test", runtime="none", threads=1)
+
+
+def conv(inputs, outputs, positions=196):
+    return Signature("Conv 3x3/1x1", "float", positions, positions, inputs, outputs)
+
+
+class Scripted:
+    """A device whose times are a function of the jobs."""
+
+    def __init__(self, times):
+        self.times, self.identity = times, IDENTITY
+
+    def time(self, jobs, seconds):
+        return self.times(jobs)
