@@ -1,6 +1,7 @@
 """Layers and devices whose times are known."""
 
 from compressnas.devices.base import Identity
+from compressnas.devices.capabilities import Capabilities
 from compressnas.latency.table import Signature
 
 IDENTITY = Identity(device="test", runtime="none", threads=1)
@@ -14,7 +15,9 @@ class Scripted:
     """A device whose times are a function of the jobs."""
 
     def __init__(self, times):
-        self.times, self.identity = times, IDENTITY
+        self.times = times
+        self.identity = IDENTITY
+        self.capabilities = Capabilities(precisions=("int8",))
 
     def time(self, jobs, seconds):
         return self.times(jobs)

@@ -37,8 +37,8 @@ def _self_test(device: "Device") -> list[dict[str, Any]]:
     (original, feed), rows = profiling.reference(), []
     model = from_bytes(original)
     expected, calibration = run_here(original)(feed), calibrate(Network(model), [feed])
-    for precision in ("fp32", *device.precisions):
-        content = lowered(model, precision, set(), calibration, True, device.identity.builds_engines)
+    for precision in ("fp32", *device.capabilities.precisions):
+        content = lowered(model, precision, set(), calibration, True, device.capabilities.int8_form == "symmetric")
         error = relative_error(device.load(content, feed)(feed), expected)
         if error > TOLERANCES[precision]:
             raise TargetError(f"The target's {precision} outputs are {error:.0%} off; leave it out of `precisions`.")
@@ -59,7 +59,7 @@ def _checked(name: TargetName, self_test: bool, ort_library: TargetName | None) 
             "name": str(name),
             "description": device.identity.describe(),
             "needs": state.throttling and f"let it cool, or mend its power supply ({state.throttling})",
-            "precisions": list(device.precisions),
+            "precisions": list(device.capabilities.precisions),
             "state": state.record(),
             "self_test": _self_test(device) if self_test else [],
         }

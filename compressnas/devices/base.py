@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from compressnas.devices.board import Board
+from compressnas.devices.capabilities import Capabilities
 from compressnas.graph.runtime import Feed
 
 Runner = Callable[[Feed], list[np.ndarray]]
@@ -70,17 +71,31 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Engine:
-    content: bytes
+    """The files that a runtime loads in place of the ONNX file, by their names in the output folder."""
+
+    files: dict[str, bytes]
     record: dict[str, Any]  # What it is tied to, and how closely it follows the ONNX file.
+
+    @property
+    def content(self) -> bytes:
+        return self.files["model.engine"]
 
 
 class Device(ABC):
     identity: Identity
     board: Board
-    precisions: tuple[str, ...]  # Below float32, those for which the runtime has kernels here.
     most_checked: int | None = None  # Samples, where each one costs seconds.
     build_seconds = 0.0  # Spent on engines so far.
     shape_ranges: ShapeRanges = {}  # Set by the caller, for runtimes that must know them in advance.
+
+    @property
+    @abstractmethod
+    def capabilities(self) -> Capabilities:
+        """What the runtime can do here. The first look may run a tiny model on the device."""
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        return self.capabilities.precisions
 
     @abstractmethod
     def load(self, model: bytes, feed: Feed) -> Runner:

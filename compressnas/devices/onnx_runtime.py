@@ -3,14 +3,16 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from compressnas.devices.agent import Sessions
 from compressnas.devices.base import Device, Identity, Job, Kernel, Runner
 from compressnas.devices.board import Board
+from compressnas.devices.capabilities import Capabilities, usual_precisions
 from compressnas.devices.remote import RemoteSessions
+from compressnas.devices.saturation import probe_saturation
 from compressnas.errors import InputError, ModelRefused, TargetError, first_line
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed
 
@@ -35,10 +37,16 @@ class OnnxRuntime(Device):
             batch=batch,
             power_mode=board.state.first("power_mode") or None,
         )
-        on_gpu = target.provider.startswith(("CUDA", "Tensorrt", "Dml", "ROCM"))
-        on_arm = board.machine.lower() in ("arm64", "aarch64")
-        usual = ["int8"] * (not on_gpu) + ["fp16"] * (on_gpu or on_arm)
-        self.precisions = tuple(usual if target.precisions is None else target.precisions)
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        target = self.board.transport.target
+        usual = usual_precisions(target.provider, self.board.machine)
+        return Capabilities(
+            precisions=usual if target.precisions is None else tuple(target.precisions),
+            # Another provider would leave the probe to the CPU, and tell nothing about its own kernels.
+            saturates=probe_saturation(self) if target.provider == CPU else None,
+        )
 
     @contextmanager
     def _failing(self, action: str, kind: type[TargetError] = TargetError) -> Iterator[None]:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from compressnas.devices.base import TOLERANCES, Device, Engine, Identity, Job, Kernel, Runner, relative_error
 from compressnas.devices.board import Board
+from compressnas.devices.capabilities import Capabilities, tensorrt_capabilities
 from compressnas.devices.dialect import Version, for_tensorrt
 from compressnas.devices.targets import Target
 from compressnas.errors import InputError, TargetError
@@ -71,12 +72,16 @@ class TensorRt(Device):
             batch=batch,
             power_mode=board.state.first("power_mode") or None,
         )
-        has_int8 = builder.capability >= (6, 1) and builder.capability != (6, 2)
-        usual = ["fp16", *["int8"] * has_int8]
-        self.precisions = tuple(usual if self._target.precisions is None else self._target.precisions)
         self.most_checked = self._target.checked_samples if self._target.transport != "local" else None
         self._timing_cache = cache_folder("timing") / content_key(self.identity.describe())
         self._built: dict[str, Build] = {}
+
+    @property
+    def capabilities(self) -> Capabilities:
+        if self._target.precisions is not None:
+            return tensorrt_capabilities(tuple(self._target.precisions))
+        has_int8 = self._builder.capability >= (6, 1) and self._builder.capability != (6, 2)
+        return tensorrt_capabilities(("fp16", "int8") if has_int8 else ("fp16",))
 
     def _profile(self, model: ir.Model, feed: Feed) -> dict[str, tuple[Shape, Shape, Shape]]:
         profile = {}
@@ -141,7 +146,7 @@ class TensorRt(Device):
             "shapes": {name: dict(zip(("min", "opt", "max"), own, strict=True)) for name, own in build.profile.items()},
             "relative_error": error,
         }
-        return Engine(self._builder.fetch(build), record)
+        return Engine({"model.engine": self._builder.fetch(build)}, record)
 
 
 def _stated(target: Target, name: str, dims: tuple[int | None, ...]) -> list[Shape]:

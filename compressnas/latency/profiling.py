@@ -122,7 +122,7 @@ def reference() -> Job:
 
 
 def time_widths(device: Device, family: str, widths: Sequence[int]) -> np.ndarray:
-    if device.identity.builds_engines:  # Side by side in one model, for the sake of one build.
+    if device.capabilities.slow_builds:  # Side by side in one model, for the sake of one build.
         return layer_times(device.profile(stacks(family, *widths), reference())[0], [False] * len(widths))
     return np.median(quiet_rounds(device.time([stacks(family, own) for own in widths], 0.04 * len(widths))), axis=0)
 

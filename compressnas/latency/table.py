@@ -3,12 +3,22 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from filelock import FileLock
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
 
-from compressnas.devices.base import Identity
+from compressnas.devices.base import Device, Identity
+from compressnas.devices.capabilities import Capabilities, implied_capabilities
 from compressnas.devices.targets import describe_invalid
 from compressnas.errors import InputError
 from compressnas.files import cache_folder, content_key, read_small, shipped_folder, trim, write_whole
@@ -38,10 +48,13 @@ class Entry(NamedTuple):
 
 
 class Table(BaseModel):
+    """The measured times of layers on one device, with what is known about that device."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     format: Literal[1] = 1
     identity: Identity
+    capabilities: Capabilities = Capabilities(precisions=())  # If not given, what the identity implies.
     reference_ms: PositiveFloat | None = None  # A fixed small network's time; entries are scaled to it against drift.
     width_steps: dict[str, PositiveInt] = {}
     staircase: dict[PositiveInt, PositiveFloat] = {}  # The time of a few convolutions, at each width.
@@ -49,10 +62,23 @@ class Table(BaseModel):
     variants: dict[str, NonNegativeInt] = {}  # How many variants of each model were timed, by a key of its layers.
     entries: list[Entry] = []
 
+    @model_validator(mode="after")
+    def _imply_capabilities(self) -> Self:
+        if "capabilities" not in self.model_fields_set:
+            implied = implied_capabilities(self.identity.device, self.identity.runtime)
+            # A target file may have asked for a precision that is not usual on its device.
+            measured = sorted({entry.signature.precision for entry in self.entries} & {"int8", "fp16"})
+            precisions = tuple(dict.fromkeys([*implied.precisions, *measured]))
+            self.capabilities = implied.model_copy(update={"precisions": precisions})
+        return self
+
     def add(self, measured: Iterable[tuple[Signature, float]]) -> None:
         self._pool(Entry(signature, ms, 0.0, 1) for signature, ms in measured)
 
     def merge(self, other: "Table") -> None:
+        known_saturation = other.capabilities.saturates is not None and self.capabilities.saturates is None
+        if known_saturation or not self.entries:
+            self.capabilities = other.capabilities
         self.reference_ms = self.reference_ms or other.reference_ms
         scale = self.reference_ms / other.reference_ms if self.reference_ms and other.reference_ms else 1
         known = set(self.entries)  # Merging a table twice must not count its measurements twice.
@@ -91,11 +117,19 @@ def write_table(table: Table, path: Path) -> None:
 class TableFile:
     """A table that several runs may extend at once. Every change is on disk before the next measurement."""
 
-    def __init__(self, identity: Identity, path: Path | None = None) -> None:
+    def __init__(self, identity: Identity, path: Path | None = None, capabilities: Capabilities | None = None) -> None:
         self.path = path or cache_folder("tables") / f"{content_key(identity.model_dump(exclude_defaults=True))}.json"
-        self._identity, self._cached = identity, path is None
+        self._identity = identity
+        self._capabilities = capabilities
+        self._cached = path is None
         self._lock = FileLock(cache_folder("locks") / content_key(self.path.resolve()))
-        self._seen, self.table = self._stamp(), self._read()
+        self._seen = self._stamp()
+        self.table = self._read()
+
+    @classmethod
+    def for_device(cls, device: Device, path: Path | None = None) -> Self:
+        """The table of a device that is here, which also records the device's capabilities."""
+        return cls(device.identity, path, device.capabilities)
 
     def _stamp(self) -> tuple[int, int] | None:
         return (self.path.stat().st_ino, self.path.stat().st_mtime_ns) if self.path.exists() else None
@@ -107,6 +141,7 @@ class TableFile:
                 f"{self.path} was measured on {table.identity.describe()}, not on {self._identity.describe()}; "
                 "name another file."
             )
+        table.capabilities = self._capabilities or table.capabilities
         return table
 
     def __enter__(self) -> Table:
