@@ -30,8 +30,11 @@ class _Block(nn.Module):
         return F.relu(x + self.branch(x))
 
 
-def write_example(folder: Path) -> None:
-    """Write model.onnx, and samples.npz with the labelled images that it was not trained on."""
+def write_example(folder: Path, quick: bool = False) -> None:
+    """Write model.onnx, and samples.npz with the labelled images that it was not trained on.
+
+    A `quick` export traces the model, which saves seconds and gives its layers less readable names.
+    """
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
     images, labels = (digits.images[order, None] / 16).astype(np.float32), digits.target[order]
@@ -46,7 +49,7 @@ def write_example(folder: Path) -> None:
             F.cross_entropy(model(torch.from_numpy(images[batch])), torch.from_numpy(labels[batch])).backward()
             optimiser.step()
             schedule.step()
-    content = export(TorchModel(model), [{"image": images[0]}], {}, None)
+    content = export(TorchModel(model), [{"image": images[0]}], {}, None, quick)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "model.onnx").write_bytes(content)
     np.savez(folder / "samples.npz", image=images[TRAINING_IMAGES:], labels=labels[TRAINING_IMAGES:])
