@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from compressnas.errors import InputError, first_line
 from compressnas.graph.interface import Input
-from compressnas.samples.sources import LABELS, Sample
+from compressnas.samples.sources import LABELS, Sample, Source
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 
@@ -65,7 +65,7 @@ def parse_preprocess(text: str) -> Preprocess:
     return result
 
 
-class ImageFolder:
+class ImageFolder(Source):
     def __init__(self, root: Path, paths: Sequence[Path], spec: Input, preprocess: Preprocess | None) -> None:
         if preprocess is None:
             raise InputError(
@@ -84,10 +84,9 @@ class ImageFolder:
         if not any(self._size):
             raise InputError(f"The input {spec.describe()} takes any size; add one to --preprocess, as in 'size=224'.")
         self._paths, self._spec, self._preprocess = paths, spec, preprocess
-        self.labels = _labels(root, paths)
-        self.fingerprint = (preprocess, [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths])
-        for path in paths:
-            self._open(path, draft=True)
+        self.labels, names = _labels(root, paths)
+        self.metadata = {"class_names": names}
+        self.fingerprint = repr((preprocess, [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]))
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -126,15 +125,15 @@ class ImageFolder:
         return image.crop((left, top, left + width, top + height))
 
 
-def _labels(root: Path, paths: Sequence[Path]) -> list[int] | None:
+def _labels(root: Path, paths: Sequence[Path]) -> tuple[list[int] | None, list[str] | None]:
     """Subfolders are classes: by their numbers if all are numbers, else in sorted order."""
     folders = [path.relative_to(root).parts[:-1] for path in paths]
     while all(folders) and len({parts[0] for parts in folders}) == 1:
         folders = [parts[1:] for parts in folders]
     if not all(folders):
-        return None
+        return None, None
     names = [parts[0] for parts in folders]
     if all(name.isdecimal() for name in names):
-        return list(map(int, names))
+        return list(map(int, names)), None
     index = {name: number for number, name in enumerate(sorted(set(names)))}
-    return [index[name] for name in names]
+    return [index[name] for name in names], list(index)

@@ -4,9 +4,10 @@ import shutil
 import struct
 import tempfile
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,10 +18,23 @@ LABELS = "labels"
 UNNAMED = "#{}"  # The key of an array that came by position.
 
 
-class Source(Protocol):
+class Source(ABC):
+    """Samples in one format: a sequence whose items map names to arrays, and what the format knows about them."""
+
+    fingerprint: str | None = None  # Stands for the samples in `Samples.key`; without one their values are hashed.
+    metadata: Mapping[str, Any] = {}  # `vocabulary` for characters; `class_names` where their order is only assumed.
+    groups: np.ndarray | None = None  # The recording that each sample is a frame or a window of.
+    notes: Sequence[str] = ()  # Sentences for the user about what was left unused.
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def __getitem__(self, index: int) -> Sample: ...
+
+    def hashing_order(self) -> Iterable[int]:
+        """The order in which the samples' values enter `Samples.key`."""
+        return range(len(self))
 
 
 class StoredArray:
@@ -50,7 +64,7 @@ class StoredArray:
         return np.array(mapped.reshape(self.shape)[index])
 
 
-class Arrays:
+class Arrays(Source):
     """Named arrays, or lists of arrays, whose first axis is the sample. A scalar holds for every sample."""
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
@@ -67,7 +81,7 @@ class Arrays:
         return {name: _array(column[index if name in self._counts else ()]) for name, column in self._columns.items()}
 
 
-class Items:
+class Items(Source):
     """A Dataset: an item is an array, a mapping, or a tuple of the inputs followed by a label."""
 
     def __init__(self, items: Any, input_count: int) -> None:
@@ -80,7 +94,7 @@ class Items:
         return _named(self._items[index], self._input_count)
 
 
-class Files:
+class Files(Source):
     """One .npy or .npz file for each sample, which lets their lengths differ."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -93,7 +107,7 @@ class Files:
         return {name: array[()] for name, array in stored_arrays(self._paths[index]).items()}
 
 
-class Spooled:
+class Spooled(Source):
     """A DataLoader or any iterable of batches, read once into a temporary file."""
 
     def __init__(self, batches: Iterable[Any], input_count: int) -> None:

@@ -21,6 +21,7 @@ class Text(Arrays):
         except UnicodeError as error:
             raise InputError(f"{path} is not UTF-8 ({first_line(error)}); save it so.") from error
         self.vocabulary = vocabulary or "".join(sorted(set(text)))
+        self.metadata = {"vocabulary": self.vocabulary}
         if unknown := set(text) - set(self.vocabulary):
             raise InputError(f"{path} has {min(unknown)!r}, which the model's vocabulary lacks; remove it.")
         coded = text.translate({ord(char): token for token, char in enumerate(self.vocabulary)})

@@ -69,7 +69,7 @@ def test_every_form_gives_the_same_feed(form, tmp_path):
 
 @pytest.mark.parametrize("count", [8, 32, 1000])
 def test_the_three_splits_share_no_sample(count):
-    samples = opened(np.zeros((count, 2, 3)), face(2, 3))
+    samples = opened(np.random.default_rng(0).normal(size=(count, 2, 3)), face(2, 3))
     assert sorted([*samples.fit, *samples.choose, *samples.verify]) == list(range(count))
     assert len(samples.fit) > len(samples.choose) == len(samples.verify) >= 2
 
