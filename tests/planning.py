@@ -15,7 +15,7 @@ def prepared(name, levers, count=96):
     proto, builder = PATTERNS[name]()
     data = builder.samples(count)
     loaded = load_model(proto, {key: array[:, :1] for key, array in data.items()} if name == "volume" else data)
-    teacher = Teacher(loaded.model, loaded.seen, loaded.samples, torch.device("cpu"))
+    teacher = Teacher(loaded, torch.device("cpu"))
     plans = Plans(loaded, make_levers(loaded, levers, STEPS, None if name == "half_precision" else "int8"))
     return loaded, teacher, plans
 

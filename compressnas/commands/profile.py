@@ -6,7 +6,7 @@ from typing import Any
 
 from compressnas.compression.profiling import cover, low_precisions, plan_layers, sweep
 from compressnas.core.clock import Clock
-from compressnas.core.goals import parse_levers, parse_seconds, parse_shapes
+from compressnas.core.goals import parse_seconds, parse_shapes
 from compressnas.core.model import LoadedModel, load_model
 from compressnas.devices.base import Device
 from compressnas.devices.opening import open_device
@@ -15,6 +15,7 @@ from compressnas.errors import InputError
 from compressnas.files import write_whole
 from compressnas.latency import profiling
 from compressnas.latency.table import TableFile, read_table
+from compressnas.levers.catalogue import parse_levers
 from compressnas.reporting import plots
 
 STAIRCASE = range(32, 81)

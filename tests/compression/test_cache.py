@@ -28,7 +28,7 @@ def test_an_analysis_serves_again_only_for_the_same_model_and_samples(tmp_path, 
 
     def stored_after_analysing():
         loaded = load_model(proto, data)
-        teacher = Teacher(loaded.model, loaded.seen, loaded.samples, torch.device("cpu"))
+        teacher = Teacher(loaded, torch.device("cpu"))
         analyse(Plans(loaded, make_levers(loaded, ["depth"], {}, None)), teacher, 0.1, 0, lambda share: None)
         return len(list(tmp_path.glob("stages/*")))
 

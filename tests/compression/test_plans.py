@@ -8,12 +8,12 @@ from planning import at_share, divergence, prepared
 
 from compressnas.compression.damage import analyse
 from compressnas.compression.plan_latency import PlanLayers
-from compressnas.core.goals import LEVERS
 from compressnas.core.model import load_model
 from compressnas.graph.linear import linear
 from compressnas.graph.nodes import constant, set_constant
 from compressnas.graph.runtime import open_session
 from compressnas.graph.storage import to_bytes
+from compressnas.levers.catalogue import LEVERS
 from compressnas.precision.calibration import calibrate
 from compressnas.precision.lower import lowered
 from compressnas.recovery.distil import Distiller
