@@ -23,14 +23,17 @@ if TYPE_CHECKING:
     from torch import nn
 
 TOOL = "compressnas"
+_ENGINE_FILES = ("model.engine", "model.xml", "model.param", "model.bin")
 # A model leaves first and arrives last.
-_FILES = ("model.engine", "model.onnx", "closest.onnx", "report.html", "report.json")
+_FILES = (*_ENGINE_FILES, "model.onnx", "closest.onnx", "report.html", "report.json")
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore")
 _STAGING = ".compressnas-"
 
 
 @dataclass
 class Result:
+    """A result holds a command's model and report, and the folder that they were written to."""
+
     report: dict[str, Any]
     content: bytes = field(repr=False)  # The ONNX file; after a miss, the closest candidate's.
     float_model: ir.Model | None = field(repr=False)  # None, with no content, where only reports came of a search.
@@ -40,7 +43,7 @@ class Result:
 
     @property
     def engine(self) -> bytes | None:
-        return None if self.built is None else self.built.content
+        return None if self.built is None else self.built.files.get("model.engine")
 
     @property
     def status(self) -> str:
@@ -61,9 +64,9 @@ class Result:
     @property
     def path(self) -> Path | None:
         """Of `model.onnx`. A miss has none."""
-        return (
-            None if self.folder is None or self.status == "missed" or not self.content else self.folder / "model.onnx"
-        )
+        if self.folder is None or self.status == "missed" or not self.content:
+            return None
+        return self.folder / "model.onnx"
 
     def module(self) -> "nn.Module":
         """The result as a trainable PyTorch module, in float32 whatever its precision."""
@@ -74,13 +77,25 @@ class Result:
         return Network(nodes.copy(self.float_model), baked_batch=self.baked_batch)
 
 
-def _status(folder: Path) -> str | None:
-    """None unless the folder has a report of ours."""
+def _report(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder has a report of ours."""
     try:
         report = json.loads((folder / "report.json").read_bytes())
-        return report["status"] if report["tool"] == TOOL else None
+        return report if report["tool"] == TOOL else {}
     except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return {}
+
+
+def _status(folder: Path) -> str | None:
+    return _report(folder).get("status")
+
+
+def _is_folder(entry: Path) -> bool:
+    return entry.is_dir() and not entry.is_symlink()
+
+
+def _is_goal(entry: Path) -> bool:
+    return _is_folder(entry) and bool(re.fullmatch(r"[\d.e+-]+(x|ms)", entry.name))
 
 
 def _foreign(folder: Path, retiring: bool = False) -> Path | None:
@@ -89,8 +104,10 @@ def _foreign(folder: Path, retiring: bool = False) -> Path | None:
     for entry in sorted(folder.iterdir()):
         if entry.name in _LITTER or entry.name.startswith(_STAGING) or (signed and entry.name in _FILES):
             continue
-        nested = entry.is_dir() and not entry.is_symlink() and re.fullmatch(r"previous|[\d.e+-]+(x|ms)", entry.name)
-        if stranger := _foreign(entry, signed and entry.name == "previous") if nested else entry:
+        is_previous = entry.name == "previous" and _is_folder(entry)
+        if not is_previous and not _is_goal(entry):
+            return entry
+        if stranger := _foreign(entry, signed and is_previous):
             return stranger
     return None
 
@@ -100,12 +117,12 @@ def checked_folder(out: str | os.PathLike[str] | None, inputs: Sequence[Any]) ->
         return None
     folder = Path(out).expanduser()
     resolved = folder.resolve()
-    for path in (Path(own).expanduser() for own in inputs if isinstance(own, str | os.PathLike)):
+    for path in (Path(given).expanduser() for given in inputs if isinstance(given, str | os.PathLike)):
         if path.exists() and (
             path.resolve().is_relative_to(resolved) or path.parent.resolve().is_relative_to(resolved)
         ):
             raise InputError(f"The output folder {folder} holds the input {path}; choose another --out.")
-    existing = next(own for own in (resolved, *resolved.parents) if own.exists())
+    existing = next(path for path in (resolved, *resolved.parents) if path.exists())
     if not existing.is_dir():
         raise InputError(f"{existing} is a file, so {folder} cannot be the output folder; choose another --out.")
     if not os.access(existing, os.W_OK | os.X_OK):
@@ -124,10 +141,9 @@ def _write_report(report: dict[str, Any], folder: Path) -> None:
 
 def _write(result: Result, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    files = {
-        "closest.onnx" if result.status == "missed" else "model.onnx": result.content,
-        "model.engine": result.engine,
-    }
+    files = {"closest.onnx" if result.status == "missed" else "model.onnx": result.content}
+    if result.built is not None:
+        files |= result.built.files
     for name, content in files.items():
         if content:
             (folder / name).write_bytes(content)
@@ -154,7 +170,7 @@ def publish(results: Sequence[Result], folder: Path, curve: dict[str, Any] | Non
                     result.folder = folder / place
                 if curve:
                     _write_report(curve, staging)
-                _retire(folder, Path(name, "discarded"))
+                _retire(folder, Path(name))
                 for entry in sorted(staging.iterdir(), key=_arrival):
                     entry.rename(folder / entry.name)
     except OSError as error:
@@ -163,17 +179,51 @@ def publish(results: Sequence[Result], folder: Path, curve: dict[str, Any] | Non
         ) from error
 
 
-def _retire(folder: Path, discarded: Path) -> None:
+def _parts(folder: Path) -> list[Path]:
+    """The files and goal folders of the result in a folder, in the order in which they leave it."""
+    entries = folder.iterdir() if folder.is_dir() else ()
+    return sorted((entry for entry in entries if entry.name in _FILES or _is_goal(entry)), key=_arrival, reverse=True)
+
+
+def _has_model(folder: Path) -> bool:
+    return (folder / "model.onnx").is_file()
+
+
+def _is_whole(folder: Path) -> bool:
+    """Whether every goal of the result in a folder has its model."""
+    goals = [folder / point["folder"] for point in _report(folder).get("curve", ())]
+    return all(map(_has_model, goals or [folder]))
+
+
+def _discard(entries: Sequence[Path], trash: Path) -> None:
+    for entry in entries:
+        if entry.is_file() or (entry.is_dir() and _foreign(entry) is None):
+            entry.rename(Path(tempfile.mkdtemp(dir=trash), entry.name))
+
+
+def _retire(folder: Path, trash: Path) -> None:
+    """Move the folder's result to `previous`, where a model gives way only to a later model.
+
+    A whole result replaces all that was there. Of any other, only the goals that have a model do.
+    """
     previous = folder / "previous"
-    earlier = [
-        e for e in folder.iterdir() if e != previous and e.name not in _LITTER and not e.name.startswith(_STAGING)
-    ]
-    # The report moves last. Without one, `previous` holds the first part of this very result.
-    if earlier and _status(previous) and _foreign(previous) is None:
-        if _status(folder) == "met" and {entry.name for entry in earlier} <= {"report.json", "report.html"}:
-            previous = discarded  # Reports whose model never arrived do not displace a whole result.
-        else:
-            previous.rename(discarded)
-    for entry in sorted(earlier, key=_arrival, reverse=True):
-        previous.mkdir(exist_ok=True)
+    earlier, older = _parts(folder), _parts(previous)
+    if not earlier:
+        return
+    # The report moves last, so files without one are the first part of a move that was cut short.
+    moved = {entry.name for entry in older if entry.is_file()}
+    resuming = moved and _status(previous) is None and moved.isdisjoint(entry.name for entry in earlier)
+    if resuming:
+        kept = earlier
+    elif _is_whole(folder) or not any(map(_has_model, [previous, *older])):
+        kept = earlier
+        _discard(older, trash)
+    else:
+        kept = [entry for entry in earlier if entry.is_dir() and (_has_model(entry) or _foreign(entry))]
+        if kept and not _has_model(previous):
+            _discard([entry for entry in older if entry.is_file()], trash)  # A summary of goals that are changing.
+        _discard([entry for entry in earlier if entry not in kept], trash)
+    previous.mkdir(exist_ok=True)
+    for entry in kept:
+        _discard([previous / entry.name], trash)
         entry.rename(previous / entry.name)
