@@ -10,7 +10,7 @@ from jinja2 import ChainableUndefined, Environment
 
 from compressnas.reporting import plots
 
-Chart = tuple[str, bytes]
+Chart = tuple[str, bytes | None]  # A caption, and an image unless there was too little to draw.
 
 
 def _budget_ms(report: dict[str, Any]) -> float | None:
@@ -21,42 +21,41 @@ def _budget_ms(report: dict[str, Any]) -> float | None:
     return (report["latency_ms"] or report["predicted_ms"]) * report["speedup"] / goal["speedup"]
 
 
-def _trade_off(report: dict[str, Any]) -> Iterator[Chart]:
-    def pair(own: dict[str, Any]) -> tuple[float, float]:
-        return own["latency_ms"] or own["predicted_ms"], own["fidelity"]
+def _latency_and_fidelity(entry: dict[str, Any]) -> tuple[float, float]:
+    return entry["latency_ms"] or entry["predicted_ms"], entry["fidelity"]
 
+
+def _trade_off(report: dict[str, Any]) -> Iterator[Chart]:
     labels = "latency, ms", "fidelity"
-    if curve := report.get("curve"):
-        yield "The trade-off across the goals", plots.points([], labels, sorted(map(pair, curve)))
-    if tried := report.get("candidates"):
-        cloud = [*map(pair, tried), (report["original_ms"], 1)]
-        caption = "The original and the candidates, on the choosing split; the result, on the verifying split"
-        yield caption, plots.points(cloud, labels, chosen=pair(report), budget=_budget_ms(report))
-    if tried and report["latency_ms"]:
-        cloud = [(own["latency_ms"], own["predicted_ms"]) for own in tried]
-        span = [(own, own) for own in (0, report["original_ms"])]
+    curve = [point for point in map(_latency_and_fidelity, report.get("curve", ())) if None not in point]
+    yield "The trade-off across the goals", plots.points([], labels, sorted(curve), ceiling=1)
+    if not (tried := report.get("candidates")):
+        return
+    cloud = [*map(_latency_and_fidelity, tried), (report["original_ms"], 1)]
+    drawn = plots.points(cloud, labels, chosen=_latency_and_fidelity(report), budget=_budget_ms(report), ceiling=1)
+    yield "The original and the candidates, on the choosing split; the result, on the verifying split", drawn
+    if report["latency_ms"] and len(tried) > 1:
+        cloud = [(candidate["latency_ms"], candidate["predicted_ms"]) for candidate in tried]
+        diagonal = [(ms, ms) for ms in (0, report["original_ms"])]
         chosen = report["latency_ms"], report["predicted_ms"]
-        yield "Predicted against measured", plots.points(cloud, ("measured, ms", "predicted, ms"), span, chosen)
+        yield "Predicted against measured", plots.points(cloud, ("measured, ms", "predicted, ms"), diagonal, chosen)
 
 
 def _search(report: dict[str, Any]) -> Iterator[Chart]:
-    trials = [(number, own) for number, own in enumerate(report.get("trials", ()), 1) if own["score"] is not None]
-    if fitting := [(number, own["score"]) for number, own in trials if own["fits"]]:
-        best = list(
-            zip([number for number, _ in fitting], accumulate((score for _, score in fitting), max), strict=True)
-        )
-        yield "Progress: each score, and the best so far", plots.points(fitting, ("evaluation", "score"), best)
+    trials = enumerate(report.get("trials", ()), 1)
+    scores = {number: trial["score"] for number, trial in trials if trial["score"] is not None and trial["fits"]}
+    best = list(zip(scores, accumulate(scores.values(), max), strict=True))
+    yield "Progress: each score, and the best so far", plots.points(list(scores.items()), ("evaluation", "score"), best)
     landscape = report.get("landscape") or {}
     for name, front in landscape.get("pareto", {}).items():
         budget = _budget_ms(report) if name == "latency_ms" else None
-        drawn = plots.points(front["sample"], (name, "score"), [own[:2] for own in front["front"]], budget=budget)
+        drawn = plots.points(front["sample"], (name, "score"), [point[:2] for point in front["front"]], budget=budget)
         yield f"The Pareto front of score against {name}", drawn
-    if walk := landscape.get("autocorrelation"):
-        line = [(lag**0.5, own) for lag, own in walk]
-        yield "Random-walk autocorrelation", plots.points([], ("square root of the steps", "correlation"), line)
-    if distances := [own for own in landscape.get("fitness_distance", ()) if own[1] is not None]:
-        labels = "within this many edits of the best", "correlation"
-        yield "Fitness-distance correlation", plots.points([], labels, distances)
+    walk = [(lag**0.5, correlation) for lag, correlation in landscape.get("autocorrelation") or ()]
+    yield "Random-walk autocorrelation", plots.points([], ("square root of the steps", "correlation"), walk)
+    distances = [point for point in landscape.get("fitness_distance", ()) if point[1] is not None]
+    labels = "within this many edits of the best", "correlation"
+    yield "Fitness-distance correlation", plots.points([], labels, distances)
 
 
 def _embedded(svg: bytes) -> str:
@@ -70,6 +69,6 @@ def render(report: dict[str, Any]) -> str:
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8")).render(
         report=report,
         budget_ms=_budget_ms(report),
-        charts=[*_trade_off(report), *_search(report)],
+        charts=[(caption, image) for caption, image in (*_trade_off(report), *_search(report)) if image],
         drawing=report.get("drawing") and plots.graph(report["drawing"]),
     )

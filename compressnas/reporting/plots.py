@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-INK, ACCENT, FAINT, LIMIT = "#1f2933", "#0b6bcb", "#9aa5b1", "#c62828"
+INK = "#1f2933"
+ACCENT = "#0b6bcb"
+FAINT = "#9aa5b1"
+LIMIT = "#c62828"
 _STYLE: dict[Any, Any] = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-_STYLE |= {"font.size": 9, "svg.fonttype": "none", "legend.frameon": False}
+_STYLE |= {"font.size": 9, "svg.fonttype": "none", "legend.frameon": False, "axes.formatter.useoffset": False}
 
 
 @contextmanager
@@ -37,24 +40,32 @@ def points(
     line: Sequence[Sequence[float]] = (),
     chosen: Sequence[float] | None = None,
     budget: float | None = None,
-) -> bytes:
-    """Pairs of (x, y): some as dots, some joined, and one marked as the result."""
+    ceiling: float | None = None,
+) -> bytes | None:
+    """Pairs of (x, y): some as dots, some joined, and one marked as the result. None for fewer than two points.
+
+    The y axis ends at `ceiling` at the highest.
+    """
+    if len({tuple(point) for point in (*cloud, *line, chosen) if point}) < 2:
+        return None
     with _chart(file := io.BytesIO(), xlabel=labels[0], ylabel=labels[1]) as axes:
         many = len(cloud) > 300
         if cloud:
-            axes.plot(*zip(*cloud, strict=True), "o", ms=2 if many else 4, color=FAINT, rasterized=many)
+            axes.plot(*zip(*cloud, strict=True), "o", ms=2 if many else 4, color=FAINT, rasterized=many, clip_on=False)
         if line:
-            axes.plot(*zip(*line, strict=True), ".-", color=INK, lw=1)
+            axes.plot(*zip(*line, strict=True), ".-", color=INK, lw=1, clip_on=False)
         if chosen:
-            axes.plot(*chosen, "*", ms=13, color=ACCENT, label="result")
+            axes.plot(*chosen, "*", ms=13, color=ACCENT, label="result", clip_on=False)
         if budget:
             axes.axvline(budget, color=LIMIT, ls="--", lw=1, label="budget")
+        if ceiling is not None:
+            axes.set_ylim(top=min(axes.get_ylim()[1], ceiling))
     return file.getvalue()
 
 
 def graph(edges: Sequence[Sequence[Any]]) -> bytes:
     """Edges (from, to, label) between nodes in order. Longer edges arc higher."""
-    names = list(dict.fromkeys([edges[0][0], *(own for edge in edges for own in edge[:2])]))
+    names = list(dict.fromkeys([edges[0][0], *(name for edge in edges for name in edge[:2])]))
     ends = [edge[1] for edge in edges]
     names.sort(key=lambda name: ends.index(name) if name in ends else -1)
     rows = len(names)
