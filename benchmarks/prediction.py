@@ -18,10 +18,10 @@ from judging import session
 import compressnas
 from compressnas.compression.plan_latency import PlanLatency
 from compressnas.compression.profiling import plan_layers
-from compressnas.core.goals import LEVERS
 from compressnas.core.model import load_model
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.table import read_table
+from compressnas.levers.catalogue import LEVERS
 
 app = typer.Typer()
 

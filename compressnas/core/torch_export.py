@@ -20,7 +20,8 @@ from compressnas.errors import InputError, first_line
 from compressnas.files import imported
 from compressnas.graph.interface import Shapes
 from compressnas.samples.images import Preprocess
-from compressnas.samples.sources import LABELS, Sample
+from compressnas.samples.labels import without_labels
+from compressnas.samples.sources import Sample
 
 OPSET = 18
 
@@ -125,7 +126,7 @@ def input_count(model: TorchModel) -> int:
 def _example(model: TorchModel, sample: Sample | None, shapes: Shapes, preprocess: Preprocess | None) -> Sample:
     """One sample for each input, by the name that it will have."""
     if sample is not None:
-        inputs = {name: array for name, array in sample.items() if name != LABELS}
+        inputs = without_labels(sample, input_count(model))
         order = list(signature(model.module.forward).parameters)
         return dict(sorted(inputs.items(), key=lambda item: order.index(item[0]) if item[0] in order else len(order)))
     if shapes:

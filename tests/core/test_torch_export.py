@@ -33,7 +33,7 @@ def test_a_module_is_exported_in_evaluation_mode_and_left_as_it_was():
 
 def test_a_factory_and_a_saved_program_give_the_same_model(tmp_path):
     torch.export.save(torch.export.export(small_cnn().eval(), (torch.zeros(8, 3, 8, 8),)), tmp_path / "m.pt2")
-    made, saved = (load_model(model, IMAGES) for model in ("test_pytorch:small_cnn", tmp_path / "m.pt2"))
+    made, saved = (load_model(model, IMAGES) for model in (f"{__name__}:small_cnn", tmp_path / "m.pt2"))
     np.testing.assert_allclose(outputs(made, IMAGES), outputs(saved, IMAGES), atol=1e-5)
 
 
