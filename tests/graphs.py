@@ -5,6 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 PATTERNS = {}
+REPORTED = {}  # Patterns that converters and runtimes often get wrong. Not all have steady, real-valued outputs.
 
 
 def ints(*values):
@@ -12,11 +13,17 @@ def ints(*values):
 
 
 class Builder:
-    """`b.Relu(x)` adds a node and returns its output's name. Arrays among the inputs become constants."""
+    """A builder writes a graph: `b.Relu(x)` adds a node and returns its output's name. Arrays become constants."""
 
     def __init__(self, seed=0, opset=18, dtype=np.float32):
-        self.random, self.opset, self.dtype = np.random.default_rng(seed), opset, dtype
-        self.nodes, self.constants, self.inputs, self.example = [], [], [], {}
+        self.random = np.random.default_rng(seed)
+        self.opset = opset
+        self.dtype = dtype
+        self.nodes = []
+        self.constants = []
+        self.inputs = []
+        self.example = {}
+        self.types = {}  # The element types of the outputs that are not of `dtype`.
         self.prefix = "v"
 
     def input(self, name, shape, sizes=None, dtype=None, high=None):
@@ -68,10 +75,20 @@ class Builder:
         for name, value in outputs.items():
             self.nodes.append(helper.make_node("Identity", [value], [name]))
         element = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
-        ends = [helper.make_tensor_value_info(name, element, None) for name in outputs]
+        ends = [helper.make_tensor_value_info(name, self.types.get(name, element), None) for name in outputs]
         graph = helper.make_graph(self.nodes, "pattern", self.inputs, ends, self.constants)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
         return onnx.shape_inference.infer_shapes(model, data_prop=True)
+
+    def subgraph(self, prefix):
+        """A builder for a branch or a loop's body, which may read this one's values."""
+        inner = Builder(self.random.integers(2**31), self.opset, self.dtype)
+        inner.prefix = prefix
+        return inner
+
+    def graph(self, *outputs):
+        ends = [onnx.ValueInfoProto(name=name) for name in outputs]
+        return helper.make_graph(self.nodes, self.prefix, self.inputs, ends, self.constants)
 
     def samples(self, count):
         """Whole feeds, one for each sample."""
@@ -86,13 +103,13 @@ class Builder:
         return {name: array[0] for name, array in self.samples(1).items()}
 
 
-def pattern(opset=18, dtype=np.float32):
+def pattern(opset=18, dtype=np.float32, among=PATTERNS):
     def register(function):
         def build(seed=0):
             builder = Builder(seed, opset, dtype)
             return function(builder), builder
 
-        PATTERNS[function.__name__] = build
+        among[function.__name__] = build
         return build
 
     return register
@@ -311,6 +328,157 @@ def detector(b):
     scores = b.Sigmoid(b.Reshape(b.conv(x, 64, 2, k=1, relu=False), ints(1, 2, 64)))
     chosen = b.NonMaxSuppression(boxes, scores, ints(20), np.float32([0.3]), np.float32([0.5]))
     return b.model(boxes=b.Gather(b.Squeeze(boxes, ints(0)), b.Gather(chosen, np.int64(2), axis=1)))
+
+
+def features(b, batch="batch"):
+    """A trunk whose output is [batch, 32, 8, 8]."""
+    return b.conv(b.conv(image(b, batch), 3, 32), 32, 32, stride=2)
+
+
+def as_ir3(model):
+    """Files before IR 4 list every weight among the inputs."""
+    model.ir_version = 3
+    for tensor in model.graph.initializer:
+        model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    return model
+
+
+@pattern(opset=7, among=REPORTED)
+def opset7_ir3(b):
+    x = b.conv(image(b, batch=1), 3, 32, relu=False)
+    x = b.BatchNormalization(x, *(np.abs(b.weights(32)) + 0.5 for _ in range(4)), spatial=1)
+    x = b.Pad(b.Clip(x, min=0.0, max=6.0), pads=[0, 0, 0, 0, 0, 0, 1, 1], value=0.5)
+    x = b.Reshape(b.GlobalAveragePool(b.conv(x, 32, 32, stride=2)), ints(1, 32))
+    return as_ir3(b.model(out=b.Softmax(b.Gemm(b.Dropout(x, ratio=0.3), b.weights(10, 32), b.weights(10), transB=1))))
+
+
+@pattern(opset=7, among=REPORTED)
+def opset7_upsample(b):
+    x = b.Slice(b.Upsample(features(b, batch=1), scales=[1.0, 1.0, 2.0, 2.0]), starts=[0], ends=[24], axes=[1])
+    x = b.Pad(b.Clip(x, max=4.0), pads=[0, 4, 1, 1, 0, 4, 1, 1])
+    return as_ir3(b.model(out=b.conv(b.conv(x, 32, 32), 32, 2, relu=False)))
+
+
+@pattern(opset=10, among=REPORTED)
+def opset10_resize(b):
+    x = b.Resize(features(b), np.float32([1, 1, 2, 2]), mode="linear")
+    return b.model(out=b.conv(b.Clip(b.conv(x, 32, 32), min=0.1), 32, 2, relu=False))
+
+
+def with_zipmap(model, scores, **labels):
+    """Adds the output `probabilities`: for each sample, a dictionary from class to score."""
+    key = onnx.TensorProto.STRING if "classlabels_strings" in labels else onnx.TensorProto.INT64
+    entry = helper.make_map_type_proto(key, helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, []))
+    model.graph.node.append(helper.make_node("ZipMap", [scores], ["probabilities"], domain="ai.onnx.ml", **labels))
+    model.graph.output.append(helper.make_value_info("probabilities", helper.make_sequence_type_proto(entry)))
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    return model
+
+
+CLASS_NAMES = [f"class {letter}" for letter in "abcdefghij"]
+
+
+@pattern(opset=17, among=REPORTED)
+def zipmap_string_label(b):
+    scores = b.Softmax(b.head(features(b), 32))
+    b.types["label"] = onnx.TensorProto.STRING
+    label = b.Gather(np.array(CLASS_NAMES, object), b.ArgMax(scores, axis=1, keepdims=0))
+    return with_zipmap(b.model(label=label), scores, classlabels_strings=CLASS_NAMES)
+
+
+@pattern(opset=11, among=REPORTED)
+def zipmap_alone(b):
+    scores = b.Softmax(b.dense(b.Flatten(b.GlobalAveragePool(features(b))), 32, 10))
+    return with_zipmap(b.model(), scores, classlabels_int64s=list(range(10)))
+
+
+@pattern(among=REPORTED)
+def label_alone(b):
+    b.types["label"] = onnx.TensorProto.INT64
+    pooled = b.Flatten(b.GlobalAveragePool(b.conv(features(b), 32, 10, k=1)))
+    return b.model(label=b.ArgMax(pooled, axis=1, keepdims=0))
+
+
+def boxes_and_scores(b):
+    """Centres and sizes in pixels as [1, 4, 64], and three classes' scores as [1, 3, 64]."""
+    raw = b.Reshape(b.conv(features(b, batch=1), 32, 7, k=1, relu=False), ints(1, 7, 64))
+    offsets, sizes, logits = b.Split(raw, ints(2, 2, 3), axis=1, outputs=3)
+    cells = np.indices((8, 8), np.float32).reshape(1, 2, 64)
+    centres = b.Mul(b.Add(b.Sigmoid(offsets), cells), np.float32(80))
+    boxes = b.Concat(centres, b.Mul(b.Softplus(sizes), np.float32(120)), axis=1)
+    return boxes, b.Sigmoid(b.Sub(b.Mul(logits, np.float32(2)), np.float32(3)))
+
+
+@pattern(opset=17, among=REPORTED)
+def box_score_concat(b):
+    return b.model(output0=b.Concat(*boxes_and_scores(b), axis=1))
+
+
+@pattern(opset=17, among=REPORTED)
+def nms_in_graph(b):
+    boxes, scores = boxes_and_scores(b)
+    boxes = b.Transpose(boxes, perm=[0, 2, 1])
+    chosen = b.NonMaxSuppression(boxes, scores, ints(20), np.float32([0.5]), np.float32([0.3]), center_point_box=1)
+    b.types["classes"] = onnx.TensorProto.INT64
+    return b.model(
+        boxes=b.Gather(b.Squeeze(boxes, ints(0)), b.Gather(chosen, np.int64(2), axis=1)),
+        scores=b.GatherND(scores, chosen),
+        classes=b.Gather(chosen, np.int64(1), axis=1),
+    )
+
+
+@pattern(opset=17, among=REPORTED)
+def random_noise(b):
+    x = features(b)
+    x = b.Add(x, b.Mul(b.RandomNormalLike(x), np.float32(0.1)))
+    return b.model(out=b.conv(b.conv(x, 32, 32), 32, 3, relu=False))
+
+
+@pattern(opset=17, among=REPORTED)
+def random_from_constants(b):
+    """Noise that reads no input, and would be frozen into a constant by careless folding."""
+    gain = b.RandomUniformLike(np.zeros((1, 1, 8, 8), np.float32), low=0.9, high=1.1)
+    x = b.Add(b.Mul(features(b), gain), b.RandomNormal(shape=[1, 32, 8, 8], scale=0.1))
+    return b.model(out=b.conv(b.conv(x, 32, 32), 32, 3, relu=False))
+
+
+@pattern(opset=17, among=REPORTED)
+def residual_denoiser(b):
+    noisy = image(b)
+    correction = b.conv(b.conv(b.conv(noisy, 3, 32), 32, 32), 32, 3, relu=False)
+    return b.model(clean=b.Sub(noisy, b.Mul(correction, np.float32(0.05))))
+
+
+@pattern(opset=17, among=REPORTED)
+def anchors_from_shapes(b):
+    """A dynamic detector builds its anchors from the size of a feature map. Here they are an output too."""
+    x = b.input("image", ["batch", 3, "height", "width"], {"height": 16, "width": 16})
+    x = b.conv(b.conv(b.conv(x, 3, 32), 32, 32, stride=2), 32, 4, k=1, relu=False)
+    width = b.Cast(b.Gather(b.Shape(x), np.int64(3)), to=onnx.TensorProto.FLOAT)
+    anchors = b.Expand(b.Add(b.Range(np.float32(0), width, np.float32(1)), np.float32(0.5)), b.Shape(x, start=2))
+    return b.model(out=b.Add(x, anchors), anchors=anchors)
+
+
+def gru_cell(b, x, state, inputs, size):
+    """One step as Keras writes it."""
+    from_input = b.Split(b.dense(x, inputs, 3 * size), axis=1, outputs=3)
+    from_state = b.Split(b.MatMul(state, b.weights(size, 3 * size, fan=size)), axis=1, outputs=3)
+    update, reset = (b.Sigmoid(b.Add(from_input[gate], from_state[gate])) for gate in (0, 1))
+    candidate = b.Tanh(b.Add(from_input[2], b.Mul(reset, from_state[2])))
+    return b.Add(b.Mul(update, state), b.Mul(b.Sub(np.float32(1), update), candidate))
+
+
+@pattern(opset=17, among=REPORTED)
+def gru_as_loop(b):
+    x = b.Relu(b.dense(b.Relu(b.dense(b.input("series", [1, 12, 8]), 8, 32)), 32, 16))
+    steps = b.Transpose(x, perm=[1, 0, 2])
+    body = b.subgraph("cell")
+    frame = body.Gather(steps, body.input("step", [], dtype=np.int64))
+    going = body.Identity(body.input("going", [], dtype=bool))
+    state = gru_cell(body, frame, body.input("state", [1, 48]), 16, 48)
+    cell = body.graph(going, state, body.Identity(state))
+    _, states = b.Loop(np.int64(12), np.bool_(True), np.zeros((1, 48), np.float32), body=cell, outputs=2)
+    return b.model(out=b.Softmax(b.dense(b.ReduceMean(states, axes=[0], keepdims=0), 48, 4)))
 
 
 def random_network(seed):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from compressnas.execution import arithmetic, recurrent, shaping, spatial  # noqa: F401 (they register operators)
+from compressnas.execution import arithmetic, noise, recurrent, shaping, spatial  # noqa: F401 (they register operators)
 from compressnas.execution.registry import OPERATORS, Unsupported
 from compressnas.graph import nodes
 from compressnas.graph.runtime import Feed, fragment, open_session
@@ -27,8 +27,15 @@ def to_tensor(value: Any, device: torch.device | None = None) -> Tensor:
     return torch.as_tensor(np.array(array, np.float32 if array.dtype == np.float16 else None, order="C"), device=device)
 
 
+def _is_numeric(value: Any) -> bool:
+    """False for strings, sequences and maps, which only ONNX Runtime handles."""
+    return isinstance(value, Tensor) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU")
+
+
 @dataclass
 class Step:
+    """A step is one node, prepared to run."""
+
     node: ir.Node
     function: Callable[..., Any] | None  # None: ONNX Runtime runs the node, and no gradient crosses it.
     python_inputs: frozenset[int]
@@ -39,7 +46,10 @@ class Step:
 
 
 class Network(nn.Module):
-    """Computes `outputs`, by default the model's. With `baked_batch`, it takes larger batches than the model does."""
+    """A network runs an ONNX graph in torch, and computes `outputs`, by default the model's.
+
+    With `baked_batch`, it takes larger batches than the model does.
+    """
 
     def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, baked_batch: int | None = None) -> None:
         super().__init__()
@@ -58,11 +68,12 @@ class Network(nn.Module):
         last_reader = {}
         for step in self.steps:
             sizes = [step.inputs[index] for index in step.python_inputs if index < len(step.inputs)]
+            trainable = step.function is not None and step.node.op_type not in nodes.SHAPE_READING
             for value in nodes.reads(step.node):
                 array = nodes.constant(value)
                 if array is None:
                     last_reader[value.name] = step
-                elif array.dtype.kind != "f" or array.size <= 1 or value.name in sizes or step.function is None:
+                elif array.dtype.kind != "f" or array.size <= 1 or value.name in sizes or not trainable:
                     self._constants[value.name] = array
                 elif value.name not in self._slots:
                     self._slots[value.name] = len(self.weights)
@@ -122,6 +133,10 @@ class Network(nn.Module):
             for name in step.last_reads:
                 if name not in keep:
                     values.pop(name, None)
+        if stop is None or stop >= len(self.steps):
+            for name in self.output_names:  # One that follows from sizes alone is still an array.
+                if isinstance(values.get(name), np.ndarray) and _is_numeric(values[name]):
+                    values[name] = to_tensor(values[name], self.device)
         return values
 
     def run(self, feed: Mapping[str, Any], keep: Collection[str] = ()) -> Values:
@@ -129,7 +144,7 @@ class Network(nn.Module):
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
         values = self.advance(dict(zip(self.input_names, inputs, strict=False)) | named)
-        outputs = tuple(to_tensor(values[name]) for name in self.output_names)
+        outputs = tuple(values[name] for name in self.output_names)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _lookup(self, name: str, values: Values) -> Any:
@@ -143,7 +158,8 @@ class Network(nn.Module):
             span = slice(nodes.attribute(step.node, "start"), nodes.attribute(step.node, "end"))
             return np.array([int(size) for size in operands[0].shape[span]], np.int64)  # type: ignore[union-attr]
         tensor = next((operand for operand in operands if isinstance(operand, Tensor)), None)
-        if step.function is not None and tensor is not None:
+        numeric = all(operand is None or _is_numeric(operand) for operand in operands)
+        if step.function is not None and tensor is not None and numeric:
             arguments = [
                 x if x is None else x.tolist() if index in step.python_inputs else to_tensor(x, tensor.device)
                 for index, x in enumerate(operands)
@@ -163,8 +179,8 @@ class Network(nn.Module):
         if step.session is None:
             step.session = open_session(fragment(self.model, [step.node], feed, named), optimise=False, threads=1)
         results = dict(zip(named, step.session.run(None, feed), strict=True))
-        if any(isinstance(source, Tensor) for source in sources.values()):
-            results = {name: to_tensor(result, self.device) for name, result in results.items()}
+        if any(isinstance(source, Tensor | list) for source in sources.values()):
+            results |= {name: to_tensor(result, self.device) for name, result in results.items() if _is_numeric(result)}
         return [results.get(name) for name in step.outputs]
 
     def _to_array(self, source: Any) -> np.ndarray:
@@ -175,9 +191,12 @@ class Network(nn.Module):
         return source.detach().cpu().contiguous().numpy()
 
     def opaque_inputs(self) -> list[str]:
-        """The values that enter nodes which no gradient crosses. Complete only after a run."""
-        opaque = [step.node for step in self.steps if step.function is None and step.node.op_type != "Shape"]
-        return [value.name for node in opaque for value in nodes.reads(node) if value.name in self.position]
+        """The activations that enter nodes which no gradient crosses. Complete only after a run."""
+        graph = self.model.graph
+        from_inputs = nodes.descendants(graph, graph.inputs)
+        opaque = [s.node for s in self.steps if s.function is None and s.node.op_type not in nodes.SHAPE_READING]
+        entering = [value for node in opaque for value in nodes.reads(node) if value in from_inputs]
+        return [value.name for value in entering if value.name in self.position]
 
 
 def laid_out(x: Tensor) -> Tensor:

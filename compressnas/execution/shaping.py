@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from compressnas.execution.registry import operator, require
 
 _TYPES = onnx.TensorProto
-_CASTS = {  # Half precision is computed in float32, like the weights.
+TORCH_TYPES: dict[int, torch.dtype] = {  # Half precision is computed in float32, like the weights.
     **dict.fromkeys((_TYPES.FLOAT, _TYPES.FLOAT16), torch.float32),
     _TYPES.DOUBLE: torch.float64,
     _TYPES.INT64: torch.int64,
@@ -22,8 +22,8 @@ _CASTS = {  # Half precision is computed in float32, like the weights.
 
 @operator("Cast")
 def cast(x: Tensor, to: int, saturate: int = 1) -> Tensor:
-    require(to in _CASTS)
-    return x.to(_CASTS[to])  # type: ignore[index]
+    require(to in TORCH_TYPES)
+    return x.to(TORCH_TYPES[to])
 
 
 @operator("Reshape", python=(1,))

@@ -163,7 +163,9 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
     opset: int = 13,
 ) -> Tensor:
-    require(opset >= 11 and mode != "cubic" and not antialias and keep_aspect_ratio_policy == "stretch")
+    if opset < 11:  # Its second input is the scales.
+        return upsample(x, roi, mode)
+    require(mode != "cubic" and not antialias and keep_aspect_ratio_policy == "stretch")
     require(sizes or coordinate_transformation_mode != "align_corners" or all(s % 1 == 0 for s in scales or ()))
     for axis, wanted in zip(axes or range(x.ndim), sizes or scales or (), strict=True):
         size = x.shape[axis]
@@ -178,3 +180,9 @@ def resize(
             low, share = at.long(), at.frac().reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)).to(x.dtype)
             x = torch.lerp(x.index_select(axis, low), x.index_select(axis, (low + 1).clamp(max=size - 1)), share)
     return x
+
+
+@operator("Upsample", python=(1,))
+def upsample(x: Tensor, scales: list[float] | None = None, mode: str = "nearest") -> Tensor:
+    require(mode == "linear" or min(scales or [0]) >= 1)  # Runtimes differ on the nearest pixel when shrinking.
+    return resize(x, None, scales, coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode="floor")

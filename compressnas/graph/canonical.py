@@ -12,7 +12,7 @@ from compressnas.graph.linear import linear, producing_layer
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, constant, operand, operator, sole_user
 from compressnas.graph.runtime import Feed, Trace, evaluate, trace
 
-_NEVER_FOLDED = ("DequantizeLinear", "Dropout", "Bernoulli", "Multinomial")
+_NEVER_FOLDED = ("DequantizeLinear", "Dropout", *nodes.RANDOM)
 
 
 def canonicalise(original: ir.Model, feed: Feed) -> ir.Model:
@@ -78,7 +78,7 @@ def _fold_constants(model: ir.Model) -> None:
 
     folded: dict[ir.Node, None] = {}
     for node in model.graph:
-        pure = not node.domain and node.op_type not in _NEVER_FOLDED and not node.op_type.startswith(("Random", "Seq"))
+        pure = not node.domain and node.op_type not in _NEVER_FOLDED and not node.op_type.startswith("Seq")
         inner = not any(value.is_graph_output() for value in node.outputs)
         if pure and inner and not nodes.subgraphs(node) and all(map(foldable, nodes.reads(node))):
             folded[node] = None

@@ -9,6 +9,8 @@ import onnx_ir as ir
 RECURRENT = ("RNN", "GRU", "LSTM")
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
+SHAPE_READING = ("Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike")  # They ignore the elements.
 
 
 def operator(node: ir.Node | None) -> str:
@@ -63,6 +65,15 @@ def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
     return found
 
 
+def descendants(graph: ir.Graph, values: Iterable[ir.Value]) -> set[ir.Value]:
+    """The values, and those that are computed from their elements rather than only from their shapes."""
+    found = set(values)
+    for node in graph:
+        if operator(node) not in SHAPE_READING and not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+    return found
+
+
 def weight(node: ir.Node) -> ir.Value | None:
     """The weight of a layer that mixes channels."""
     if operator(node) not in (*CONVOLUTIONS, *RECURRENT, "Gemm", "MatMul"):
@@ -89,13 +100,16 @@ def copy(model: ir.Model) -> ir.Model:
 
 
 def fresh_name(graph: ir.Graph, hint: str) -> str:
+    """The hint, or the hint with a number, that no value or node has yet."""
     if "names" not in graph.meta:
         values = [*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
-        graph.meta["names"] = {*graph.initializers, *(item.name for item in (*values, *graph.all_nodes()))}
-    name, count = hint, 1
-    while name in graph.meta["names"]:
-        name, count = f"{hint}_{count}", count + 1
-    graph.meta["names"].add(name)
+        graph.meta["names"] = dict.fromkeys([*graph.initializers, *(x.name for x in (*values, *graph.all_nodes()))], 0)
+    last_numbers = graph.meta["names"]  # Counting on from the last keeps thousands of equal hints linear.
+    name = hint
+    while name in last_numbers:
+        last_numbers[hint] += 1
+        name = f"{hint}_{last_numbers[hint]}"
+    last_numbers[name] = 0
     return name
 
 
@@ -108,10 +122,14 @@ def add_constant(graph: ir.Graph, array: Any, hint: str) -> ir.Value:
 
 def set_constant(value: ir.Value, array: np.ndarray) -> None:
     """Change a constant for all its users, keeping its element type."""
-    if value.const_value is not None:
-        array = array.astype(value.const_value.dtype.numpy(), copy=False)
-    value.const_value = ir.Tensor(np.asarray(array, order="C"), name=value.name)
-    value.shape, value.dtype = ir.Shape(array.shape), value.const_value.dtype
+    if array.dtype.kind in "OSU":
+        encoded = [text.encode() if isinstance(text, str) else text for text in array.ravel().tolist()]
+        value.const_value = ir.StringTensor(encoded, shape=ir.Shape(array.shape), name=value.name)
+    else:
+        dtype = array.dtype if value.const_value is None else value.const_value.dtype.numpy()
+        value.const_value = ir.Tensor(np.asarray(array, dtype, order="C"), name=value.name)
+    value.shape = ir.Shape(array.shape)
+    value.dtype = value.const_value.dtype
 
 
 def set_operand(node: ir.Node, index: int, array: Any) -> None:

@@ -41,20 +41,29 @@ def open_session(model: bytes, *, optimise: bool = True, threads: int = 0) -> or
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def _declared(name: str, example: np.ndarray | list[np.ndarray]) -> onnx.ValueInfoProto:
+    helper = onnx.helper
+    if isinstance(example, list):
+        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(example[0].dtype), None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), None)
+
+
+def _initializer(value: ir.Value) -> onnx.TensorProto:
+    tensor = ir.to_proto(value.const_value)
+    tensor.name = value.name
+    return tensor
+
+
 def fragment(model: ir.Model, nodes: Sequence[ir.Node], feed: Feed, outputs: Sequence[str]) -> bytes:
     """Some of a model's nodes as a model of their own, which takes arrays of the types in `feed`."""
     helper = onnx.helper
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
-        for name, array in feed.items()
-    ]
     stored = {v.name: v for node in nodes for v in reads(node) if v.const_value is not None and v.name not in feed}
     graph = helper.make_graph(
         [ir.to_proto(node) for node in nodes],
         "fragment",
-        inputs,
+        [_declared(name, example) for name, example in feed.items()],
         [onnx.ValueInfoProto(name=name) for name in outputs],
-        [onnx.numpy_helper.from_array(constant(value), name) for name, value in stored.items()],
+        [_initializer(value) for value in stored.values()],
     )
     opsets = [helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
     return helper.make_model(graph, opset_imports=opsets, ir_version=max(model.ir_version, 4)).SerializeToString()
@@ -63,14 +72,14 @@ def fragment(model: ir.Model, nodes: Sequence[ir.Node], feed: Feed, outputs: Seq
 def evaluate(model: ir.Model, nodes: Sequence[ir.Node], feed: Feed, outputs: Sequence[str]) -> dict[str, Any]:
     # Large weights go in as inputs, which are not copied.
     stored = {v.name: constant(v) for node in nodes for v in reads(node) if v.const_value is not None}
-    feed = {name: own for name, own in stored.items() if own.size > SMALL and own.dtype == np.float32} | feed
+    feed = {name: array for name, array in stored.items() if array.size > SMALL and array.dtype == np.float32} | feed
     session = open_session(fragment(model, nodes, feed, outputs), optimise=False)
     return dict(zip(outputs, session.run(None, feed), strict=True))
 
 
 @dataclass(frozen=True)
 class Trace:
-    """What one run showed. Shape inference fails silently on real exports; a run cannot."""
+    """A trace is what one run showed of every value. Shape inference fails silently on real exports; a run cannot."""
 
     shapes: dict[str, tuple[int, ...]]
     floats: frozenset[str]

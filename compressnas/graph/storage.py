@@ -1,5 +1,7 @@
 """ONNX files in, bytes out."""
 
+from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 
 import onnx
@@ -7,10 +9,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from compressnas.errors import InputError, first_line
-from compressnas.graph.nodes import constant, operand, subgraphs
+from compressnas.graph.limits import check_limits  # noqa: F401
 
 MAX_MODEL_BYTES = 2**31 - 1  # One protobuf message, since the result is one file.
-MAX_NODES, MAX_NESTING, MAX_VALUE_BYTES = 50_000, 8, 2**32
+_MAP_TYPE = "compressnas.map_type"
 
 
 def read_model(path: Path) -> bytes:
@@ -35,26 +37,45 @@ def read_model(path: Path) -> bytes:
     return content if proto.ByteSize() == alone else proto.SerializeToString()
 
 
-def check_limits(model: ir.Model, name: str) -> None:
-    """Before the model is loaded into a runtime, which would fold its constants at any cost."""
-    level, count = [model.graph, *(function.graph for function in model.functions.values())], 0
-    for _ in range(MAX_NESTING + 1):
-        found = [node for graph in level for node in graph]
-        level, count = [graph for node in found for graph in subgraphs(node)], count + len(found)
-        for node in found:
-            sized = {"ConstantOfShape": 0, "Expand": 1}.get(node.op_type, len(node.inputs))
-            shape = constant(operand(node, sized))
-            if shape is not None and 4 * shape.astype(float).prod() > MAX_VALUE_BYTES:
-                raise InputError(f"'{node.name}' in {name} makes an array over the limit of 4 GB; export it smaller.")
-    if level:
-        raise InputError(f"{name} nests subgraphs more than {MAX_NESTING} deep, which is the limit; flatten it.")
-    if count > MAX_NODES:
-        raise InputError(f"{name} has {count} nodes, over the limit of {MAX_NODES}; export it without unrolling loops.")
+def _typed_values(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    yield from (*graph.input, *graph.output, *graph.value_info)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _typed_values(attribute.g)
+
+
+def _holds_map(kind: onnx.TypeProto) -> bool:
+    field = kind.WhichOneof("value")
+    if field in ("sequence_type", "optional_type"):
+        return _holds_map(getattr(kind, field).elem_type)
+    return field == "map_type"
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    """onnx-ir has no map type, which ZipMap's output needs, so that type waits in the value's metadata."""
+    if any(_holds_map(value.type) for value in _typed_values(proto.graph)):
+        proto = deepcopy(proto)
+        for value in _typed_values(proto.graph):
+            if _holds_map(value.type):
+                value.metadata_props.add(key=_MAP_TYPE, value=value.type.SerializeToString().hex())
+                value.ClearField("type")
+    return ir.from_proto(proto)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The inverse of `from_proto`."""
+    proto = ir.to_proto(model)
+    for value in _typed_values(proto.graph):
+        for entry in [entry for entry in value.metadata_props if entry.key == _MAP_TYPE]:
+            value.type.ParseFromString(bytes.fromhex(entry.value))
+            value.metadata_props.remove(entry)
+    return proto
 
 
 def from_bytes(content: bytes) -> ir.Model:
-    return ir.from_proto(onnx.load_from_string(content))
+    return from_proto(onnx.load_from_string(content))
 
 
 def to_bytes(model: ir.Model) -> bytes:
-    return ir.to_proto(model).SerializeToString()
+    return to_proto(model).SerializeToString()

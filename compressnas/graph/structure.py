@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from compressnas.graph.nodes import ancestors, operator, reads, weight
+from compressnas.graph.nodes import REARRANGING, ancestors, descendants, operator, reads, subgraphs, weight
 from compressnas.graph.runtime import Trace
 
 # Their outputs are discrete, or change shape with the data: nothing after them can be matched or differentiated.
-_DECIDING = ("NonMaxSuppression", "NonZero", "TopK", "ArgMax", "ArgMin", "Unique", "Compress")
+_DECIDING = ("NonMaxSuppression", "NonZero", "TopK", "ArgMax", "ArgMin", "Unique", "Compress", "ai.onnx.ml.ZipMap")
 
 
 @dataclass(frozen=True)
 class Branch:
-    """The nodes that exist only to make one term of a sum."""
+    """A branch is the nodes that exist only to make one term of a sum."""
 
     join: str
     term: int
@@ -59,23 +59,58 @@ def residual_branches(model: ir.Model, seen: Trace) -> list[Branch]:
     return branches
 
 
+def _layer_outputs(model: ir.Model) -> list[ir.Value]:
+    return [value for node in model.graph if weight(node) is not None for value in node.outputs]
+
+
+def _decides(node: ir.Node) -> bool:
+    return operator(node) in _DECIDING or any(_decides(inner) for graph in subgraphs(node) for inner in graph)
+
+
+def _decisions(model: ir.Model, learned: set[ir.Node]) -> list[ir.Value]:
+    """The outputs of the discrete decisions that no layer follows."""
+    return [value for node in model.graph if node not in learned and _decides(node) for value in node.outputs]
+
+
 def post_processing(model: ir.Model) -> set[ir.Node]:
     """The nodes after the last layers that lead to, or follow, a discrete decision such as suppression."""
-    learned = ancestors(value for node in model.graph if weight(node) is not None for value in node.outputs)
-    deciding = [node for node in model.graph if operator(node) in _DECIDING and node not in learned]
+    learned = ancestors(_layer_outputs(model))
     discrete = [
         value for value in model.graph.outputs if value.dtype is not None and not value.dtype.is_floating_point()
     ]
-    after = ancestors([*discrete, *(value for node in deciding for value in node.outputs)]) - learned
+    after = ancestors([*discrete, *_decisions(model, learned)]) - learned
     for node in model.graph:
         if node not in learned and any(value.producer() in after for value in reads(node)):
             after.add(node)
     return after
 
 
+def _before_rearranging(value: ir.Value) -> ir.Value:
+    while operator(value.producer()) in REARRANGING:
+        value = value.producer().inputs[0]
+    return value
+
+
 def learned_outputs(model: ir.Model, seen: Trace) -> list[str]:
-    """What recovery matches: the model's outputs or, where post-processing follows, the values that enter it."""
-    after = post_processing(model)
-    entering = [value for node in model.graph if node in after for value in reads(node)]
-    values = [v for v in (*model.graph.outputs, *entering) if v.producer() is not None and v.producer() not in after]
-    return list(dict.fromkeys(value.name for value in values if value.name in seen.floats))
+    """What recovery matches: the real-valued outputs, then the scores and boxes behind the other outputs.
+
+    Those are the last real values before a label, a ZipMap or a suppression. None follows from shapes alone.
+    """
+    graph = model.graph
+    layers = _layer_outputs(model)
+    decided = descendants(graph, _decisions(model, ancestors(layers)))
+    real = {value for value in descendants(graph, graph.inputs) - decided if value.name in seen.floats}
+    outputs = [value for value in graph.outputs if value in real and value.producer() is not None]
+
+    controlled = [value for node in graph if subgraphs(node) for value in node.outputs]  # They may hold layers.
+    from_layers = descendants(graph, layers + controlled)
+    sought = set(graph.outputs) - real
+    for node in reversed(graph):
+        if any(value in sought and value in from_layers and value not in real for value in node.outputs):
+            sought.update(reads(node))
+    matched = {_before_rearranging(value) for value in outputs}
+    for value in (value for node in graph for value in node.outputs):
+        if value in sought and value in real and value in from_layers and _before_rearranging(value) not in matched:
+            matched.add(_before_rearranging(value))
+            outputs.append(value)
+    return list(dict.fromkeys(value.name for value in outputs))

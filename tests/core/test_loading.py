@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import PATTERNS, Builder, ints
+from graphs import PATTERNS, Builder
 
 from compressnas import InputError
 from compressnas.core.model import load_model
 from compressnas.devices.targets import read_target, shipped_targets
 from compressnas.files import shipped_folder
-from compressnas.graph import storage
+from compressnas.graph import limits
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.table import read_table, write_table
 
@@ -36,8 +36,8 @@ def test_corruptions_are_read_or_refused_by_name(kind, tmp_path):
     write_table(table, tmp_path / "table.json")
 
     def use_table(path):
-        own = read_table(path)
-        return [Predictor(own).layer_ms(entry.signature) for entry in own.entries]
+        table = read_table(path)
+        return [Predictor(table).layer_ms(entry.signature) for entry in table.entries]
 
     content, name, use = {
         "model": (proto.SerializeToString(), "bad.onnx", lambda path: load_model(path).layers),
@@ -57,13 +57,9 @@ def test_corruptions_are_read_or_refused_by_name(kind, tmp_path):
 
 
 def test_limits(monkeypatch):
-    b = Builder()
-    huge = b.model(y=b.Add(b.input("x", [1]), b.ReduceSum(b.ConstantOfShape(ints(2**20, 2**20)), keepdims=0)))
-    with pytest.raises(InputError, match="limit of 4 GB"):
-        load_model(huge)
     with pytest.raises(InputError, match="2\\^28 elements"):
         load_model(PATTERNS["resnet"]()[0], batch=10**6)
-    monkeypatch.setattr(storage, "MAX_NODES", 5)
+    monkeypatch.setattr(limits, "MAX_NODES", 5)
     with pytest.raises(InputError, match="nodes, over the limit"):
         load_model(PATTERNS["resnet"]()[0])
 
@@ -75,8 +71,9 @@ def test_external_data_stays_inside_the_models_folder(tmp_path, place):
     (inner / "weights").rename(tmp_path / "weights")
     (inner / "link").symlink_to(tmp_path / "weights")
     proto = onnx.load(inner / "model.onnx", load_external_data=False)
-    for entry in (own for tensor in proto.graph.initializer for own in tensor.external_data if own.key == "location"):
-        entry.value = str(tmp_path / "weights") if place == "absolute" else place
+    for entry in (entry for tensor in proto.graph.initializer for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = str(tmp_path / "weights") if place == "absolute" else place
     (inner / "model.onnx").write_bytes(proto.SerializeToString())
     with pytest.raises(InputError, match="with its weights"):
         load_model(inner / "model.onnx")

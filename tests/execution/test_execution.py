@@ -5,11 +5,12 @@ import onnx
 import onnx_ir as ir
 import pytest
 import torch
-from graphs import PATTERNS, random_network
+from graphs import PATTERNS, Builder, random_network
 from onnx.backend.test.case.node import collect_testcases
 
 from compressnas.execution.network import Network, to_tensor
 from compressnas.execution.registry import OPERATORS
+from compressnas.graph.nodes import RANDOM
 from compressnas.graph.runtime import RUNTIME_ERRORS, open_session
 
 TYPES = ("float32", "float64", "int64", "int32", "bool")
@@ -40,7 +41,7 @@ for case in filter(is_claimed, ALL_NODE_CASES):
     NODE_CASES[case.model.graph.node[0].op_type].append(case)
 
 
-@pytest.mark.parametrize("op_type", OPERATORS)
+@pytest.mark.parametrize("op_type", [op_type for op_type in OPERATORS if op_type not in RANDOM])
 def test_onnx_node_tests(op_type):
     """A form that the executor declines goes to ONNX Runtime, which is not under test here."""
     in_torch = 0
@@ -57,6 +58,23 @@ def test_onnx_node_tests(op_type):
                     assert values[name].shape == wanted.shape, case.name
                     np.testing.assert_allclose(values[name].numpy(), wanted, rtol=1e-3, atol=1e-5, err_msg=case.name)
     assert in_torch
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes", "mean", "deviation"),
+    [
+        ("RandomNormalLike", {"mean": 2.0, "scale": 3.0}, 2, 3),
+        ("RandomUniformLike", {"low": 1.0, "high": 4.0}, 2.5, 0.75**0.5),
+        ("Bernoulli", {}, 0.2, 0.4),
+    ],
+)
+def test_random_operators_draw_from_their_distribution(op_type, attributes, mean, deviation):
+    b = Builder()
+    network = Network(ir.from_proto(b.model(y=getattr(b, op_type)(b.input("x", [20_000]), **attributes))))
+    torch.manual_seed(0)
+    drawn = network(torch.full([20_000], 0.2))
+    assert network.steps[0].function is not None
+    assert (drawn.mean().item(), drawn.std().item()) == pytest.approx((mean, deviation), rel=0.04)
 
 
 @pytest.mark.parametrize("name", [*PATTERNS, *range(10)])
