@@ -4,20 +4,30 @@ import numpy as np
 import torch
 from graphs import PATTERNS
 
-from compressnas.compression.plans import Plans, make_levers
+from compressnas.compression.damage import analyse
+from compressnas.compression.plans import Plans
 from compressnas.core.model import load_model
+from compressnas.levers.base import Hardware
 from compressnas.training.teacher import Teacher
 
 STEPS = {"convolution": 8, "matrix": 8}
 
 
+def planned(proto, data, levers, precision="int8"):
+    loaded = load_model(proto, data)
+    return loaded, Teacher(loaded, torch.device("cpu")), Plans(loaded, levers, Hardware(STEPS, precision))
+
+
 def prepared(name, levers, count=96):
     proto, builder = PATTERNS[name]()
     data = builder.samples(count)
-    loaded = load_model(proto, {key: array[:, :1] for key, array in data.items()} if name == "volume" else data)
-    teacher = Teacher(loaded, torch.device("cpu"))
-    plans = Plans(loaded, make_levers(loaded, levers, STEPS, None if name == "half_precision" else "int8"))
-    return loaded, teacher, plans
+    if name == "volume":
+        data = {key: array[:, :1] for key, array in data.items()}
+    return planned(proto, data, levers, None if name == "half_precision" else "int8")
+
+
+def analysed(plans, teacher, seconds=0.1):
+    return analyse(plans, teacher, seconds, 0, lambda share: None)
 
 
 def at_share(plans, share, *levers):

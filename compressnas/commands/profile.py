@@ -48,11 +48,14 @@ def _cover_all(
 ) -> None:
     for position, loaded in enumerate(loaded_models):
         usable = () if loaded.quantised else levers
-        precisions: Sequence[str | None] = low_precisions(loaded, device.precisions, usable) or [None]
+        precisions: Sequence[str | None] = low_precisions(loaded, device.capabilities.precisions, usable) or [None]
         for index, precision in enumerate(precisions):
             seconds = 0.9 * clock.left / (len(loaded_models) - position) / (len(precisions) - index)
             with clock.stage(f"Timing variants of {loaded.name}") as advance:
-                cover(plan_layers(loaded, usable, file.table, precision), device, file, seconds, advance, thorough=True)
+                layers = plan_layers(loaded, usable, file.table, precision)
+                cover(layers, device, file, seconds, advance, thorough=True)
+            for name, reason in layers.plans.dropped.items():
+                clock.say(f"The table lacks the {name} lever for {loaded.name}. {reason}")
 
 
 def profile(
@@ -75,7 +78,8 @@ def profile(
 
     The table is by default the target's cached one. `merge` adds other tables to it, and nothing is measured.
     """
-    clock, names = Clock(parse_seconds(time_limit), progress), parse_levers(levers)
+    clock = Clock(parse_seconds(time_limit), progress)
+    names = parse_levers(levers)
     path, picture = _writable(out), _writable(plot)
     if picture and picture.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise InputError(f"--plot is {plot}; name an .svg, .png or .pdf file.")
@@ -85,7 +89,7 @@ def profile(
         file = _merged(merge, path)
     else:
         with open_device(target, threads, batch, ort_library) as device:
-            file = TableFile(device.identity, path)
+            file = TableFile.for_device(device, path)
             loaded_models = [load_model(model, data, parse_shapes(shape), preprocess, batch=batch) for model in models]
             profiling.measure_steps(device, file)
             if (picture or not models) and not file.table.staircase:

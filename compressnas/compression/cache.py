@@ -23,7 +23,8 @@ def fetch(key: str) -> dict[str, np.ndarray] | None:
 
 def keep(key: str, arrays: dict[str, np.ndarray]) -> None:
     """Store a result, and forget the least recently used ones beyond the limit."""
-    folder, content = cache_folder("stages"), io.BytesIO()
+    folder = cache_folder("stages")
+    content = io.BytesIO()
     np.savez(content, **arrays)  # type: ignore[arg-type]
     write_whole(folder / f"{key}.npz", content.getvalue())
     trim(folder, MAX_BYTES)

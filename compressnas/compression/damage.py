@@ -1,88 +1,150 @@
 """Score the levers: what each level of each choice would cost in quality, from the samples."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
-import torch
 
 from compressnas.compression import cache
 from compressnas.compression.plans import Plans
+from compressnas.errors import is_out_of_memory
 from compressnas.files import content_key
-from compressnas.levers.base import Findings, Lever
-from compressnas.levers.resolution import Resolution
-from compressnas.quality.heads import SCALES
+from compressnas.graph.runtime import open_session
+from compressnas.levers.base import Damage, Findings, Lever
+from compressnas.levers.failures import may_be_a_levers_fault
 from compressnas.recovery.probes import Probe, probes
 from compressnas.training.teacher import Teacher
 
 MAX_SAMPLES = 512  # For each of the two passes.
 MIN_SAMPLES = 16
+RUNNING_SHARE = 0.2  # Of the time, for the levers that are priced by running.
 
 
-def _timed(passing: Iterator[Probe], seconds: float, advance: Callable[[float], None]) -> Iterator[Probe]:
-    start, count = time.monotonic(), 0
-    for probe in passing:
-        yield probe
-        count += probe.samples
-        del probe
-        advance(min((time.monotonic() - start) / seconds, 1))
-        if count >= MIN_SAMPLES and time.monotonic() - start > seconds:
-            return
+class _Analysis:
+    """Shows the levers their probes and gathers their prices. One that fails drops out, and the others go on."""
+
+    def __init__(self, plans: Plans, teacher: Teacher, seed: int, advance: Callable[[float], None]) -> None:
+        self._plans = plans
+        self._teacher = teacher
+        self._seed = seed
+        self._advance = advance
+
+    def _probes_for(self, levers: Sequence[Lever], half: int) -> Iterator[Probe]:
+        """If the passes fail, each lever's are tried alone, and they go on for the levers whose values can be had."""
+        indices = self._teacher.samples.fit[half::2][:MAX_SAMPLES]
+        passes = partial(probes, self._teacher, indices, seed=self._seed + half)
+        try:
+            yield from passes({item for lever in levers for item in lever.watched()})
+        except Exception as error:
+            if not may_be_a_levers_fault(error):
+                raise
+            for lever in levers:
+                with self._plans.guarding(lever.name, "pricing"):
+                    next(passes(lever.watched()), None)
+            working = [lever for lever in levers if lever in self._plans.levers]
+            if len(working) == len(levers):
+                raise
+            yield from self._probes_for(working, half)
+
+    def _probes(self, half: int, levers: Sequence[Lever], seconds: float) -> Iterator[Probe]:
+        start, count = time.monotonic(), 0
+        for probe in self._probes_for(levers, half):
+            yield probe
+            count += probe.samples
+            del probe
+            spent = (time.monotonic() - start) / seconds
+            self._advance((half + min(spent, 1)) / 2)
+            if count >= MIN_SAMPLES and spent > 1:
+                return
+
+    def _learners(self) -> list[Lever]:
+        return [lever for lever in self._plans.levers if lever.learns]
+
+    def _learn(self, seconds: float) -> Findings:
+        findings: Findings = {}
+        if not self._learners():
+            return findings
+        for lever in self._learners():
+            lever.forget()
+        for probe in self._probes(0, self._learners(), seconds):
+            for lever in self._learners():
+                with self._plans.guarding(lever.name, "pricing"):
+                    lever.observe(probe)
+        for lever in self._learners():
+            with self._plans.guarding(lever.name, "pricing"):
+                findings |= lever.conclude()
+        return findings
+
+    def _add(self, table: np.ndarray, lever: Lever, damage: Damage) -> None:
+        curves = self._plans.by_level(damage)
+        table[self._plans.span(lever.name), : curves.shape[1]] += curves
+
+    def _price(self, seconds: float) -> np.ndarray:
+        plans = self._plans
+        table, count = np.zeros(plans.amounts.shape), 0
+        for probe in self._probes(1, plans.levers, seconds):
+            for lever in plans.levers:
+                with plans.guarding(lever.name, "pricing"):
+                    self._add(table, lever, lever.price(probe))
+            count += probe.samples
+        table /= max(count, 1)
+        # A cheaper level is never better, however the noise fell; the slope settles ties between levels.
+        table = np.maximum.accumulate(np.nan_to_num(table, nan=1e9, posinf=1e9), axis=1)
+        return table + np.arange(table.shape[1]) * (1e-6 * np.median(table[:, -1]) + 1e-11)
+
+    def run(self, seconds: float) -> Findings:
+        plans = self._plans
+        running = [lever for lever in plans.levers if lever.priced_by_running]
+        each = seconds * (0.35 if running else 0.45)
+        findings = self._learn(each)
+        table = self._price(each)
+        for lever in running:  # Here a cheaper level can be better: a size may round up to the same last feature map.
+            with plans.guarding(lever.name, "pricing"):
+                table[plans.span(lever.name)] = 0
+                self._add(table, lever, lever.price_by_running(self._teacher, RUNNING_SHARE * seconds / len(running)))
+        for lever in plans.levers:
+            with plans.guarding(lever.name, "building"):
+                _check_boldest(plans, lever, findings)
+        return findings | {"damage": table, "seconds": np.array(seconds)}
 
 
-@torch.no_grad()
-def _resolution_damage(lever: Resolution, teacher: Teacher, seconds: float) -> np.ndarray:
-    networks = [teacher.executor(model) for model, _ in lever.variants]
-    start, total, count = time.monotonic(), np.zeros((len(networks), len(teacher.heads), len(SCALES))), 0
-    for batch in teacher.batches(teacher.samples.fit[:MAX_SAMPLES]):
-        original = teacher.network.run(batch.feed)
-        for level, network in enumerate(networks):
-            try:
-                total[level] += teacher.by_scale(network.run(batch.feed), original).numpy() * len(batch.indices)
-            except RuntimeError:  # Samples of another size than the timed one do not divide evenly.
-                total[level] = 1e9
-        count += len(batch.indices)
-        if count >= MIN_SAMPLES and time.monotonic() - start > seconds:
-            break
-    return np.append(0, total.min(axis=2).sum(axis=1) / count)
+def _check_boldest(plans: Plans, lever: Lever, findings: Findings) -> None:
+    """Raise unless the lever's cheapest model runs at every size that the original is known to take."""
+    plan = plans.original.copy()
+    span = plans.span(lever.name)
+    plan[span] = plans.everything.last[span]
+    session = open_session(plans.skeleton(plan, findings), optimise=False)
+    for feed in (plans.loaded.feed,):
+        session.run(None, feed)
 
 
-def _run(plans: Plans, teacher: Teacher, seconds: float, seed: int, advance: Callable[[float], None]) -> Findings:
-    fit, levers = teacher.samples.fit, plans.levers
-    learning = [lever for lever in levers if type(lever).observe is not Lever.observe]
-    resolution = plans.lever(Resolution)
-    each = seconds * (0.35 if resolution else 0.45)
-    findings: Findings = {}
-    if learning:
-        watched = {item for lever in learning for item in lever.watched()}
-        first = probes(teacher, fit[0::2][:MAX_SAMPLES], watched, seed)
-        for probe in _timed(first, each, lambda share: advance(share / 2)):
-            for lever in learning:
-                lever.observe(probe)
-        for lever in learning:
-            findings |= lever.conclude()
-    damage, count = np.zeros(plans.amounts.shape), 0
-    second = probes(teacher, fit[1::2][:MAX_SAMPLES], {item for lever in levers for item in lever.watched()}, seed + 1)
-    for probe in _timed(second, each, lambda share: advance(0.5 + share / 2)):
-        damage += plans.by_level([curve for lever in levers for curve in lever.damage(probe)])
-        count += probe.samples
-    damage /= max(count, 1)
-    # A cheaper level is never better, however the noise fell; the slope settles ties between levels.
-    damage = np.maximum.accumulate(np.nan_to_num(damage, nan=1e9, posinf=1e9), axis=1)
-    damage += np.arange(plans.amounts.shape[1]) * (1e-6 * np.median(damage[:, -1]) + 1e-11)
-    if resolution:  # Here a smaller size can be better: it may round up to the same last feature map.
-        curve = _resolution_damage(resolution, teacher, 0.2 * seconds)
-        damage[plans.span("resolution"), : len(curve)] = curve
-    return findings | {"damage": damage, "seconds": np.array(seconds)}
+def _in_fitting_batches(analysis: _Analysis, teacher: Teacher, seconds: float) -> Findings:
+    """Out of memory, the teacher's batches are halved for this stage and the later ones, until they cannot be."""
+    while True:
+        try:
+            return analysis.run(seconds)
+        except Exception as error:
+            if not (is_out_of_memory(error) and teacher.batches_freely and teacher.batch_size > 1):
+                raise
+        teacher.batch_size //= 2
+
+
+def _key(plans: Plans, teacher: Teacher, seed: int) -> str:
+    choices = [(choice.name, choice.levels) for choice in plans.choices]
+    levers = [(lever.name, plans.span(lever.name)) for lever in plans.levers]
+    samples = teacher.samples.key, np.asarray(teacher.samples.fit).tolist()
+    kinds = [(head.value, head.class_axis) for head in teacher.heads]
+    return content_key("analysis", version("compressnas"), plans.loaded.key, samples, kinds, seed, levers, choices)
 
 
 def analyse(plans: Plans, teacher: Teacher, seconds: float, seed: int, advance: Callable[[float], None]) -> Findings:
     """A stored analysis serves again unless there is now much more time for it."""
-    choices = [(lever.name, [(choice.name, choice.levels) for choice in lever.choices]) for lever in plans.levers]
-    key = content_key("analysis", version("compressnas"), plans.loaded.key, teacher.samples.key, seed, choices)
+    key = _key(plans, teacher, seed)
     findings = cache.fetch(key)
     if findings is None or findings["seconds"] < seconds / 2:
-        findings = _run(plans, teacher, seconds, seed, advance)
-        cache.keep(key, findings)
+        findings = _in_fitting_batches(_Analysis(plans, teacher, seed, advance), teacher, seconds)
+        if key == _key(plans, teacher, seed):  # With a lever dropped, it is no analysis of these levers.
+            cache.keep(key, findings)
     return findings

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from compressnas.compression.plan_latency import PlanLatency
+from compressnas.compression.plans import LeverDropped
 from compressnas.core.goals import Goal
 from compressnas.devices.base import Device
 from compressnas.latency.timing import Comparison, Estimate, compare
@@ -17,14 +18,14 @@ from compressnas.strategies.summed import Summed
 # The load to aim at: close to the budget, with room for the noise of the final measurement.
 LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.945, 0.965, 0.98
 MAX_CORRECTIONS = 10
-# A dropped branch is priced whole, with the change of scale that the refit undoes; other levers' prices leave that out.
-LASTING = {"depth": 0.6}
 TILT = 3.0
 LAVISH = 0.85
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A plan, with the search that gave it and, once it has been timed, its time."""
+
     plan: Plan
     region: Region
     tilt: Mapping[str, float] = field(default_factory=dict)  # Factors on some levers' damage.
@@ -36,16 +37,21 @@ class Proposal:
 
 
 class Planner:
+    """Selects the least damaging plans that fit a goal, and checks their times on the target."""
+
     def __init__(self, latency: PlanLatency, damage: np.ndarray, device: Device | None, original_ms: float) -> None:
-        self.latency, self.plans = latency, latency.layers.plans
-        self._damage, self._device, self._original_ms = damage, device, original_ms
+        self.latency = latency
+        self.plans = latency.layers.plans
+        self._damage = damage
+        self._device = device
+        self._original_ms = original_ms
         self._unit = latency.one(self.plans.original)
         self._timed: dict[bytes, Comparison] = {}
 
     def damage(self, tilt: Mapping[str, float]) -> Measure:
         table = self._damage.copy()
         for lever in self.plans.levers:
-            table[self.plans.span(lever.name)] *= LASTING.get(lever.name, 1) * tilt.get(lever.name, 1)
+            table[self.plans.span(lever.name)] *= lever.lasting * tilt.get(lever.name, 1)
         return Summed(lambda plans: table[np.arange(len(table)), plans] * self.plans.matters(plans), self.plans.reach)
 
     def estimate(self, plan: Plan) -> float:
@@ -67,12 +73,17 @@ class Planner:
         return self._timed[plan.tobytes()]
 
     def _regions(self) -> list[Region]:
-        """Resolution and the precision switch change every layer at once, so each setting is searched alone."""
-        regions, plans = [self.plans.everything], self.plans
-        if switch := plans.span("precision")[:1]:
-            regions = [regions[0].pin(switch, 1), regions[0].pin(plans.span("precision"), 0)]
-        for choice in plans.span("resolution"):
-            regions = [region.pin([choice], level) for region in regions for level in range(region.last[choice] + 1)]
+        """One for each setting of the choices that are searched alone. Those likely to cost least come first."""
+        plans = self.plans
+        regions = [plans.everything]
+        alone = [index for index, choice in enumerate(plans.choices) if choice.searched_alone]
+        for choice in reversed(alone):
+            last = plans.everything.last[choice]
+            if dependants := plans.dependants(choice):  # A switch does no damage by itself.
+                switched_on = [region.pin([choice], level) for region in regions for level in range(1, last + 1)]
+                regions = switched_on + [region.pin([choice, *dependants], 0) for region in regions]
+            else:
+                regions = [region.pin([choice], level) for region in regions for level in range(last + 1)]
         return regions
 
     @cached_property
@@ -89,46 +100,68 @@ class Planner:
         plan = greedy.select(region, self.damage(tilt), self.latency, budget, start)
         return [] if plan is None else [Proposal(plan, region, tilt)]
 
+    def _damage_of(self, proposal: Proposal) -> float:
+        return self.estimate(proposal.plan)
+
+    def _alternatives(self, best: Proposal, budget: float) -> list[Proposal]:
+        """Plans that favour one lever, and plans of one lever alone."""
+        plans = self.plans
+        found: list[Proposal] = []
+        gradual = [lever for lever in plans.levers if not any(choice.searched_alone for choice in lever.choices)]
+        if len(gradual) > 1:
+            for lever in gradual:
+                found += self._propose(best.region, {lever.name: 1 / TILT}, budget, best.plan)
+        if len(plans.levers) > 1:
+            for lever in plans.levers:
+                rest = [index for other in plans.levers if other is not lever for index in plans.span(other.name)]
+                found += self._propose(plans.everything.pin(rest, 0), {}, budget)
+        return sorted(found, key=self._damage_of)
+
     def proposals(self, goal: Goal, count: int) -> list[Proposal]:
         """Different plans for one goal, the most promising first. Damage does not add up exactly, so trials decide."""
+        plans = self.plans
         budget = self._budget(goal)
         found: list[Proposal] = []
         for region in self._regions():
-            if self.estimate(region.first) < TILT * min((self.estimate(own.plan) for own in found), default=np.inf):
+            if self.estimate(region.first) < TILT * min(map(self._damage_of, found), default=np.inf):
                 found += self._propose(region, {}, budget, region.first)
-        found.sort(key=lambda proposal: self.estimate(proposal.plan))
+        found.sort(key=self._damage_of)
         if not found:
             return []
-        best = min(found[0], *self._propose(found[0].region, {}, budget), key=lambda own: self.estimate(own.plan))
-        if self.latency.one(best.plan) < LAVISH * budget and best.plan[self.plans.span("depth")].any():
-            # One large branch overshoots the goal. Its price is the least certain, so it must win a trial.
-            return [*self._propose(best.region.pin(self.plans.span("depth"), 0), {}, budget), best]
-        others: list[Proposal] = []
-        if count > 1:
-            shaping = [name for name in ("width", "depth", "rank") if self.plans.span(name)]
-            for name in shaping if len(shaping) > 1 else ():
-                others += self._propose(best.region, {name: 1 / TILT}, budget, best.plan)
-            for lever in self.plans.levers if len(self.plans.levers) > 1 else ():
-                rest = [i for other in self.plans.levers if other is not lever for i in self.plans.span(other.name)]
-                others += self._propose(self.plans.everything.pin(rest, 0), {}, budget)
-        ranked = [best, *found[1:3], *sorted(others, key=lambda own: self.estimate(own.plan))]
-        distinct = {(own.plan * self.plans.matters(own.plan[None])[0]).tobytes(): own for own in reversed(ranked)}
-        ranked = [own for own in ranked if any(own is kept for kept in distinct.values())]
-        return [own for own in ranked if self.estimate(own.plan) <= TILT * self.estimate(best.plan)][:count]
+        best = min([found[0], *self._propose(found[0].region, {}, budget)], key=self._damage_of)
+        coarse = [index for lever in plans.levers if lever.coarse for index in plans.span(lever.name)]
+        if self.latency.one(best.plan) < LAVISH * budget and best.plan[coarse].any():
+            # One large step overshoots the goal. Its price is the least certain, so it must win a trial.
+            return [*self._propose(best.region.pin(coarse, 0), {}, budget), best]
+        alternatives = self._alternatives(best, budget) if count > 1 else []
+        distinct: dict[bytes, Proposal] = {}
+        for proposal in (best, *found[1:3], *alternatives):
+            if self._damage_of(proposal) <= TILT * self._damage_of(best):
+                distinct.setdefault(plans.effective(proposal.plan).tobytes(), proposal)
+        return list(distinct.values())[:count]
 
     def corrected(self, proposal: Proposal, goal: Goal, attempts: int, margin: float = 1.0) -> Proposal:
         """Time the plan; if it misses or leaves budget unused, correct T by that measurement and select again.
 
         After `attempts` it settles for any plan that fits. If none does, the fastest one comes back.
         """
+        try:
+            return self._corrected(proposal, goal, attempts, margin)
+        except LeverDropped:
+            self.__dict__.pop("cheapest", None)
+            return self.corrected((self.proposals(goal, 1) or [self.cheapest])[0], goal, attempts, margin)
+
+    def _corrected(self, proposal: Proposal, goal: Goal, attempts: int, margin: float) -> Proposal:
+        proposal = self._without_dropped(proposal)
         fitting: list[tuple[float, Proposal]] = []
         missing: list[tuple[float, Proposal]] = []
-        budget, timed = self.latency.one(proposal.plan), len(self._timed)
+        budget = self.latency.one(proposal.plan)
+        timed = len(self._timed)
         under, over = 0.0, np.inf  # Budgets for T that gave a plan which fitted, and one which missed.
-        if proposal.settled or (self._device and self._device.identity.builds_engines):
+        if proposal.settled or (self._device and self._device.capabilities.slow_builds):
             attempts = min(attempts, 0 if proposal.settled else 2)
         for _ in range(MAX_CORRECTIONS):
-            timing = self.time(proposal.plan)
+            timing = self.plans.attempt(self.time, proposal.plan, "building")
             load = goal.load(timing) * margin
             (fitting if load <= HIGHEST_LOAD else missing).append((load, replace(proposal, timing=timing)))
             if LOWEST_LOAD <= load <= HIGHEST_LOAD or (fitting and len(self._timed) - timed >= attempts):
@@ -149,5 +182,11 @@ class Planner:
         if not fitting:
             return min(missing, key=lambda item: item[0])[1]
         # Within the budget the least damage wins, but a plan that is far faster than asked was selected by a wrong T.
-        snug = [own for load, own in fitting if load >= 0.93] or [max(fitting, key=lambda item: item[0])[1]]
-        return min(snug, key=lambda own: float(self.damage(own.tilt)(own.plan[None])[0]))
+        snug = [fit for load, fit in fitting if load >= 0.93] or [max(fitting, key=lambda item: item[0])[1]]
+        return min(snug, key=lambda fit: float(self.damage(fit.tilt)(fit.plan[None])[0]))
+
+    def _without_dropped(self, proposal: Proposal) -> Proposal:
+        """A lever may have been dropped since the proposal was made."""
+        last, region = self.plans.everything.last, proposal.region
+        allowed = Region(np.minimum(region.first, last), np.minimum(region.last, last))
+        return replace(proposal, plan=np.minimum(proposal.plan, last), region=allowed)

@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from compressnas.compression.plan_latency import PlanLayers
-from compressnas.compression.plans import Plans, make_levers
+from compressnas.compression.plans import LeverDropped, Plans
 from compressnas.core.model import LoadedModel, load_model
 from compressnas.devices.base import Device
 from compressnas.errors import ModelRefused
@@ -17,13 +18,12 @@ from compressnas.latency import profiling
 from compressnas.latency.layers import FLOAT
 from compressnas.latency.sweep import network
 from compressnas.latency.table import Table, TableFile
-from compressnas.levers.precision import Precision
+from compressnas.levers.base import Hardware
 from compressnas.precision.lower import lowered
 from compressnas.strategies.space import Plan
 
-VARIANTS_PER_LEVER = {"width": 10, "rank": 8, "resolution": 4}
 THOROUGH = 3  # Times as many variants, when the table itself is what was asked for.
-EXCEPTION_SHARE = 0.25
+EXCEPTION_EVERY = 4  # Of the layers, in the variants that leave some in float.
 ORIGINAL_EVERY = 12  # Its layers weigh most in every prediction, and one measurement may be disturbed.
 SWEEP = "sweep"
 LOW_EVERY = 3  # Of the sweep's networks.
@@ -34,39 +34,47 @@ def low_precisions(loaded: LoadedModel, offered: Sequence[str], levers: Sequence
     return offered if "precision" in levers and loaded.weight_types == {"FLOAT"} else ()
 
 
-def plan_layers(loaded: LoadedModel, levers: Sequence[str], table: Table, precision: str | None) -> PlanLayers:
-    made = make_levers(loaded, levers, table.width_steps, precision, table.identity.builds_engines)
-    return PlanLayers(Plans(loaded, made))
+def plan_layers(
+    loaded: LoadedModel,
+    levers: Sequence[str],
+    table: Table,
+    precision: str | None,
+    dropped: dict[str, str] | None = None,
+) -> PlanLayers:
+    """`dropped` gathers the levers that fail on this model, now or later, with the reasons."""
+    hardware = Hardware(table.width_steps, precision, table.capabilities.int8_form == "symmetric")
+    return PlanLayers(Plans(loaded, levers, hardware, dropped))
+
+
+def _low_layers(count: int, number: int, alone: bool) -> np.ndarray:
+    """Which layers are low in a low-precision variant. The exceptions take turns, so a few show each layer in float."""
+    excepting = number > 0 if alone else number % 2 == 1
+    turn = np.arange(1, count + 1) + (number if alone else number // 2)
+    return turn % EXCEPTION_EVERY > 0 if excepting else np.ones(count, bool)
 
 
 def _variant(plans: Plans, number: int) -> Plan:
     """The original first. Then sizes spread evenly from large to small, in float and in the low precision by turns."""
-    random, plan, last = np.random.default_rng(number), plans.original.copy(), plans.everything.last
-    if precision := plans.span("precision"):
+    random = np.random.default_rng(number)
+    plan, last = plans.original.copy(), plans.everything.last
+    if plans.switch is not None:
         number, low = divmod(number, 2)
-        excepting = number % 2 == 1 or len(plans.levers) == 1 and number > 0
-        # The exceptions take turns, so that a few variants show every layer in float.
-        turn = (np.arange(len(precision)) + (number if len(plans.levers) == 1 else number // 2)) % round(
-            1 / EXCEPTION_SHARE
-        )
-        plan[precision] = low * ((turn > 0) | (not excepting))
-        plan[precision[0]] = low
-    if number % ORIGINAL_EVERY == 0:
-        return plan
-    size = (0.2 + number * 0.618) % 1
-    levels = np.rint(np.clip(size + random.uniform(-0.3, 0.3, len(plan)), 0, 1) * last).astype(int)
-    plan[plans.span("width")] = levels[plans.span("width")]
-    if number % 3:
-        rank = plans.span("rank")
-        plan[rank] = np.maximum(random.integers(0, last[rank] + 1), 1)
-        plan[rank] *= (random.random(len(rank)) < 0.6) | (number < 3)
-    resolution = plans.span("resolution")
-    plan[resolution] = number * 3 % (last[resolution] + 1)
-    return plan
+        if low:
+            layers = plans.dependants(plans.switch.choice)
+            plan[plans.switch.choice] = 1
+            plan[layers] = _low_layers(len(layers), number, alone=len(plans.levers) == 1)
+    if number % ORIGINAL_EVERY:
+        size = (0.2 + number * 0.618) % 1
+        spread = np.rint(np.clip(size + random.uniform(-0.3, 0.3, len(plan)), 0, 1) * last).astype(int)
+        for lever in plans.levers:
+            span = plans.span(lever.name)
+            plan[span] += lever.variant(number, spread[span], random)
+    return np.minimum(plan, last)
 
 
 def _profile(layers: PlanLayers, plan: Plan, device: Device, table: Table) -> profiling.Taken:
-    plans, listing = layers.plans, layers.listing(plan)
+    plans = layers.plans
+    listing = layers.listing(plan)
     model = plans.finished(plans.student(plan, None))
     layer_of = {name: index for index, (slot, _) in enumerate(listing) for name in slot.layer.members}
     floats = {profiling.tag(name, layer_of[name]) for name in plans.float_nodes(plan) if name in layer_of}
@@ -100,10 +108,11 @@ def cover(
         layers.precisions,
         [lever.name for lever in plans.levers],
     )
-    each = 2 if plans.lever(Precision) else 1
-    wanted = most or each * (3 + each + sum(VARIANTS_PER_LEVER.get(lever.name, 0) for lever in plans.levers))
+    each = 1 if plans.switch is None else 2
+    wanted = most or each * (3 + each + sum(lever.variants for lever in plans.levers))
     wanted *= THOROUGH if thorough else 1
-    start, fewest = time.monotonic(), (3 if device.identity.builds_engines else 4) * each
+    fewest = (3 if device.capabilities.slow_builds else 4) * each
+    start = time.monotonic()
     spent = f"{key} seconds"
     if not thorough and file.table.variants.get(spent, 0) > seconds / 2:  # It goes on only with much more time.
         return
@@ -112,18 +121,22 @@ def cover(
             with file as table:
                 table.variants[spent] = max(table.variants.get(spent, 0), math.ceil(seconds))
             break
-        _record(file, key, done, device, _profile(layers, _variant(plans, done), device, file.table))
+        with suppress(LeverDropped):  # The same variant is then timed without it.
+            take = partial(_profile, layers, device=device, table=file.table)
+            _record(file, key, done, device, plans.attempt(take, _variant(plans, done), "profiling"))
         advance(max(done / wanted, (time.monotonic() - start) / max(seconds, 1e-3)))
 
 
 def _swept(number: int, device: Device, table: Table, levers: Sequence[str]) -> profiling.Taken:
     loaded = load_model(network(number, device.identity.batch))
-    precisions, (turn, phase) = low_precisions(loaded, device.precisions, levers), divmod(number, LOW_EVERY)
+    precisions = low_precisions(loaded, device.capabilities.precisions, levers)
+    turn, phase = divmod(number, LOW_EVERY)
     if not precisions or phase != LOW_EVERY - 1:
         take = partial(profiling.profile_model, device, loaded.model, loaded.layers, loaded.feed)
         return profiling.undisturbed(take, table)
     layers = plan_layers(loaded, ["precision"], table, precisions[turn % len(precisions)])
-    return _profile(layers, _variant(layers.plans, 1 + 2 * (turn // len(precisions) % 3 == 2)), device, table)
+    with_exceptions = turn // len(precisions) % 3 == 2
+    return _profile(layers, _variant(layers.plans, 3 if with_exceptions else 1), device, table)
 
 
 def sweep(

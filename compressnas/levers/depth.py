@@ -3,30 +3,36 @@
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from compressnas.graph import nodes
-from compressnas.graph.runtime import Trace
 from compressnas.graph.structure import residual_branches
-from compressnas.levers.base import Choice, Findings, Lever
+from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
+from compressnas.levers.effects import Drop
 from compressnas.recovery.probes import Probe, Watched
 from compressnas.recovery.student import Student
 
 
 class Depth(Lever):
-    name = "depth"
+    """Each residual branch is a choice: it stays, or its sum becomes the other term."""
 
-    def __init__(self, model: ir.Model, seen: Trace) -> None:
-        self.branches = residual_branches(model, seen)
+    name = "depth"
+    lasting = 0.6  # A branch is priced whole, with the change of scale that the refit undoes.
+    coarse = True
+
+    def __init__(self, original: Original, hardware: Hardware) -> None:
+        self.branches = residual_branches(original.model, original.seen)
         self.choices = [Choice(branch.join, (1, 0), frozenset([branch.join])) for branch in self.branches]
-        by_name = nodes.by_name(model)
+        by_name = nodes.by_name(original.model)
         convolved = [any(by_name[n].op_type in nodes.CONVOLUTIONS for n in branch.nodes) for branch in self.branches]
-        self._channel_axes = [1 if own else -1 for own in convolved]
+        self._channel_axes = [1 if is_convolved else -1 for is_convolved in convolved]
+
+    def effects(self) -> list[Drop]:
+        return [Drop(index, branch.nodes) for index, branch in enumerate(self.branches)]
 
     def watched(self) -> list[Watched]:
         return [(branch.join, branch.term) for branch in self.branches]
 
-    def damage(self, probe: Probe) -> list[np.ndarray]:
+    def price(self, probe: Probe) -> Damage:
         curves = []
         for edge, axis in zip(self.watched(), self._channel_axes, strict=True):
             lost = 0.0

@@ -3,14 +3,16 @@
 It is applied last, to the recovered model, because its ranges come from the final weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from compressnas.graph.linear import linear
 from compressnas.graph.nodes import operator, sole_user, weight
-from compressnas.levers.base import Choice, Lever
+from compressnas.levers.base import Choice, Damage, Hardware, Lever, Original
+from compressnas.levers.effects import Retype
 from compressnas.recovery.probes import Probe, Watched
 
 WEIGHT_LEVELS = 100  # Between the 64 of the reduced range and the 127 of the full one.
@@ -20,18 +22,24 @@ class Precision(Lever):
     """The first choice turns the low precision on. Each of the others lets one layer take part."""
 
     name = "precision"
+    reshapes = False
 
-    def __init__(self, model: ir.Model, mode: str, symmetric: bool) -> None:
-        self.mode, self.symmetric = mode, symmetric
-        self.layers = [node for node in model.graph if weight(node) is not None]
-        self.choices = [Choice(mode, (0, 1)), *(Choice(n.name, (0, 1), frozenset([n.name])) for n in self.layers)]
+    def __init__(self, original: Original, hardware: Hardware) -> None:
+        self.mode = hardware.precision or ""
+        self.layers = [node for node in original.model.graph if weight(node) is not None]
+        by_layer = [Choice(node.name, (0, 1), frozenset([node.name]), depends_on=0) for node in self.layers]
+        self.choices = [Choice(self.mode, (0, 1), searched_alone=True), *by_layer] if self.mode else []
+
+    def effects(self) -> list[Retype]:
+        by_layer = [Retype(index, self.mode, node.name) for index, node in enumerate(self.layers, start=1)]
+        return [Retype(0, self.mode), *by_layer]
 
     def watched(self) -> list[Watched]:
         return [item for node in self.layers for item in ((node.name, 0), node.outputs[0].name)]
 
-    def damage(self, probe: Probe) -> list[np.ndarray]:
+    def price(self, probe: Probe) -> Damage:
         noise = [self._noise(probe, node) if self.mode == "int8" else 0.0 for node in self.layers]
-        return [np.array([0, own]) for own in (0.0, *noise)]
+        return [np.array([0, damage]) for damage in (0.0, *noise)]
 
     @staticmethod
     def _noise(probe: Probe, node: ir.Node) -> float:
@@ -48,5 +56,6 @@ class Precision(Lever):
             total += (slopes * steps**2).sum() * x.square().mean() * layer.kernel[0].size
         return float(total) / 12
 
-    def exceptions(self, amounts: Sequence[int]) -> list[str]:
-        return [node.name for node, low in zip(self.layers, amounts[1:], strict=True) if not low]
+    def changes(self, levels: Mapping[int, int]) -> list[dict[str, Any]]:
+        floats = [self.choices[index].name for index, level in levels.items() if not level]
+        return [{"lever": self.name, "to": self.mode, "except": floats}] if levels[0] else []

@@ -19,8 +19,10 @@ from compressnas.graph import nodes
 from compressnas.graph.builder import filler
 from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import attribute
-from compressnas.graph.runtime import Trace
-from compressnas.levers.base import Choice, Findings, Lever
+from compressnas.graph.runtime import trace
+from compressnas.latency.layers import layers_of
+from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
+from compressnas.levers.effects import Factor
 from compressnas.levers.width import component_losses, stepped_sizes, tail_damage
 from compressnas.recovery.probes import Moments, Probe, Watched, thin
 from compressnas.recovery.student import Student
@@ -45,10 +47,11 @@ def _kernels(left: np.ndarray, right: np.ndarray, shape: tuple[int, ...]) -> tup
     """The factors of `_matrix` as the kernels of the two layers."""
     outputs, inputs, *taps = shape
     rank = left.shape[1]
-    first = left.reshape(-1, inputs, rank).transpose(2, 1, 0).reshape(rank, inputs, *taps[:1], *[1] * len(taps[1:]))
-    return first, right.reshape(rank, -1, outputs).transpose(2, 0, 1).reshape(
-        outputs, rank, *[1][: len(taps)], *taps[1:]
-    )
+    first_taps = [size if axis == 0 else 1 for axis, size in enumerate(taps)]
+    second_taps = [1 if axis == 0 else size for axis, size in enumerate(taps)]
+    first = left.reshape(-1, inputs, rank).transpose(2, 1, 0).reshape(rank, inputs, *first_taps)
+    second = right.reshape(rank, -1, outputs).transpose(2, 0, 1).reshape(outputs, rank, *second_taps)
+    return first, second
 
 
 def split_geometry(node: ir.Node, taps: Sequence[int]) -> list[dict[str, object]]:
@@ -56,13 +59,13 @@ def split_geometry(node: ir.Node, taps: Sequence[int]) -> list[dict[str, object]
     halves: list[dict[str, object]] = [{}, {}]
     for name, neutral in (("strides", 1), ("dilations", 1), ("pads", 0)):
         if (values := attribute(node, name)) is not None:
-            for half, own in enumerate(halves):
-                own[name] = [
+            for half, geometry in enumerate(halves):
+                geometry[name] = [
                     v if (i % len(taps) > 0 and prod(taps[1:]) > 1) == half else neutral for i, v in enumerate(values)
                 ]
-    return [
-        own | ({"auto_pad": attribute(node, "auto_pad")} if "auto_pad" in node.attributes else {}) for own in halves
-    ]
+    if "auto_pad" in node.attributes:
+        return [geometry | {"auto_pad": attribute(node, "auto_pad")} for geometry in halves]
+    return halves
 
 
 def _windows(x: Tensor, axis: int, taps: int) -> Tensor:
@@ -73,24 +76,51 @@ def _windows(x: Tensor, axis: int, taps: int) -> Tensor:
 
 
 class Rank(Lever):
-    name = "rank"
+    """Each large layer is a choice: it stays whole, or the level is the width between its two factors."""
 
-    def __init__(self, model: ir.Model, seen: Trace, steps: dict[str, int]) -> None:
+    name = "rank"
+    variants = 8
+    learns = True
+
+    def __init__(self, original: Original, hardware: Hardware) -> None:
+        self._original = original
         self.layers: list[Linear] = []
         self.choices = []
-        layers = [layer for layer in map(linear, model.graph) if layer]
-        work = [layer.kernel[0].size * prod(seen.shape(layer.output)) for layer in layers]
-        for layer, own in zip(layers, work, strict=True):
+        layers = [layer for layer in map(linear, original.model.graph) if layer]
+        work = [layer.kernel[0].size * prod(original.seen.shape(layer.output)) for layer in layers]
+        for layer, layer_work in zip(layers, work, strict=True):
             shape, strides = layer.kernel.shape, attribute(layer.node, "strides", [1])
             rows, columns = shape[1] * prod(shape[2:3]), shape[0] * prod(shape[3:])
             usable = layer.node.op_type != "ConvTranspose" and layer.groups == 1 and len(shape) <= 4
-            if not usable or max(rows, columns) > MAX_SIDE or own < MIN_SHARE * sum(work):
+            if not usable or max(rows, columns) > MAX_SIDE or layer_work < MIN_SHARE * sum(work):
                 continue
             break_even = rows * columns / (rows * (prod(strides[1:]) if prod(shape[3:]) > 1 else 1) + columns)
-            step = max(steps.get("convolution" if layer.is_convolution else "matrix", 1), 4)
+            step = max(hardware.width_steps.get("convolution" if layer.is_convolution else "matrix", 1), 4)
             if ranks := stepped_sizes(int(0.9 * break_even) + 1, step, break_even / 12):
                 self.layers.append(layer)
-                self.choices.append(Choice(layer.node.name, (WHOLE, *ranks), frozenset([layer.node.name])))
+                name = layer.node.name
+                self.choices.append(Choice(name, (WHOLE, *ranks), frozenset([name]), nested_from=1))
+        self.forget()
+
+    def effects(self) -> list[Factor]:
+        student = Student.of(self._original.model)
+        self.apply(student, [choice.levels[-1] for choice in self.choices], None)
+        listing = layers_of(student.model, trace(student.model, self._original.feed))
+        halves = {layer.node.name: layer for layer in listing}
+        return [
+            Factor(index, halves[middle_name(choice.name)], halves[choice.name])
+            for index, choice in enumerate(self.choices)
+        ]
+
+    def variant(self, number: int, spread: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Every third has whole layers. The first ones factor every layer, and later ones a mix."""
+        if number % 3 == 0:
+            return np.zeros_like(spread)
+        levels = np.maximum(random.integers(0, [len(choice.levels) for choice in self.choices]), 1)
+        factored = random.random(len(levels)) < 0.6
+        return levels if number < 3 else np.where(factored, levels, 0)
+
+    def forget(self) -> None:
         self._moments: dict[int, tuple[Moments, Moments]] = defaultdict(lambda: (Moments(), Moments()))
         self._factors: dict[int, list[Tensor]] = {}
         self._energies: dict[int, np.ndarray] = {}
@@ -110,8 +140,8 @@ class Rank(Lever):
                 slopes = slopes.unflatten(1, (prod(taps[1:]), -1)).flip(1).flatten(1)  # A tap reaches backwards.
             else:
                 rows, slopes = (thin(v.reshape(-1, v.shape[-1]), ROWS_PER_PROBE) for v in (x, gradient))
-            for moments, own in zip(self._moments[index], (rows, slopes), strict=True):
-                moments.add(own)
+            for moments, seen in zip(self._moments[index], (rows, slopes), strict=True):
+                moments.add(seen)
 
     def conclude(self) -> Findings:
         findings = {}
@@ -119,7 +149,7 @@ class Rank(Lever):
             matrix = torch.tensor(_matrix(layer.kernel))
             covariance, metric = torch.eye(len(matrix)), torch.eye(matrix.shape[1])
             if index in self._moments:
-                covariance, metric = (own.covariance() for own in self._moments.pop(index))
+                covariance, metric = (moments.covariance() for moments in self._moments.pop(index))
                 matrix = matrix.to(covariance.device)
             left, right, self._energies[index] = factorise(matrix, covariance, metric, choice.levels[1])
             findings[f"rank/{index}/left"], findings[f"rank/{index}/right"] = left.cpu().numpy(), right.cpu().numpy()
@@ -127,7 +157,7 @@ class Rank(Lever):
             self._factors[index] = [torch.tensor(kernel, device=matrix.device) for kernel in kernels]
         return findings
 
-    def damage(self, probe: Probe) -> list[np.ndarray]:
+    def price(self, probe: Probe) -> Damage:
         curves = []
         for index, (layer, choice) in enumerate(zip(self.layers, self.choices, strict=True)):
             if (layer.node.name, 0) not in probe.tensors:

@@ -1,29 +1,40 @@
 """Resolution: a Resize after the input, where the outputs keep their shapes."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
+from compressnas.errors import is_out_of_memory
 from compressnas.graph import nodes
-from compressnas.graph.interface import Interface
-from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Trace, trace
-from compressnas.levers.base import Choice, Findings, Lever
+from compressnas.graph.runtime import RUNTIME_ERRORS, Trace, trace
+from compressnas.latency.layers import layers_of
+from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
+from compressnas.levers.effects import Rescale
+from compressnas.quality.heads import SCALES
 from compressnas.recovery.student import Student
 from compressnas.training.augment import image_input
+from compressnas.training.teacher import Teacher
 
 SHARES = (13 / 14, 12 / 14, 11 / 14, 10 / 14, 9 / 14, 8 / 14, 7 / 14)
 NODE = "input.resize"
+MIN_SAMPLES, MAX_SAMPLES = 16, 512
+UNUSABLE = 1e9
 
 
 class Resolution(Lever):
     """Levels are the image's shorter side. A change this large is priced by running it, not by probes."""
 
     name = "resolution"
+    variants = 4
+    priced_by_running = True
 
-    def __init__(self, model: ir.Model, seen: Trace, interface: Interface, feed: Feed) -> None:
+    def __init__(self, original: Original, hardware: Hardware) -> None:
+        model, seen, interface, feed = original.model, original.seen, original.interface, original.feed
         self.choices = []
-        self.variants: list[tuple[ir.Model, Trace]] = []  # For each level after the first.
+        self._resized: list[tuple[ir.Model, Trace]] = []  # For each level after the first.
         image = image_input(interface, seen.shapes)
         if image is None or nodes.opset(model.graph) < 11:
             return
@@ -43,8 +54,33 @@ class Resolution(Lever):
                 continue
             if all(shapes.shapes.get(name) == seen.shapes.get(name) for name in interface.outputs):
                 sides.append(smaller)
-                self.variants.append((variant, shapes))
-        self.choices = [Choice(self._input, (side, *sides))] if sides else []
+                self._resized.append((variant, shapes))
+        self.choices = [Choice(self._input, (side, *sides), searched_alone=True)] if sides else []
+
+    def effects(self) -> list[Rescale]:
+        return [Rescale(0, [layers_of(model, seen) for model, seen in self._resized])]
+
+    def variant(self, number: int, spread: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        return np.array([number * 3 % len(self.choices[0].levels)])
+
+    @torch.no_grad()
+    def price_by_running(self, teacher: Teacher, seconds: float) -> Damage:
+        networks = [teacher.executor(model) for model, _ in self._resized]
+        total = np.zeros((len(networks), len(teacher.heads), len(SCALES)))
+        start, count = time.monotonic(), 0
+        for batch in teacher.batches(teacher.samples.fit[:MAX_SAMPLES]):
+            original = teacher.network.run(batch.feed)
+            for level, network in enumerate(networks):
+                try:
+                    total[level] += teacher.by_scale(network.run(batch.feed), original).numpy() * len(batch.indices)
+                except RuntimeError as error:
+                    if is_out_of_memory(error):
+                        raise
+                    total[level] = UNUSABLE  # It does not run at the size of some sample.
+            count += len(batch.indices)
+            if count >= MIN_SAMPLES and time.monotonic() - start > seconds:
+                break
+        return [np.append(0, total.min(axis=2).sum(axis=1) / count)]
 
     def _resize(self, model: ir.Model, side: int) -> None:
         source = next(value for value in model.graph.inputs if value.name == self._input)

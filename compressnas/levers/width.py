@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from math import gcd
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from compressnas.channels.coupling import Coupling, Group
+from compressnas.channels.coupling import Group
 from compressnas.channels.labels import Reader
 from compressnas.channels.slicing import cut
 from compressnas.graph.nodes import CONVOLUTIONS, by_name
-from compressnas.levers.base import Choice, Findings, Lever
+from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
+from compressnas.levers.effects import Narrow
 from compressnas.levers.selection import greedy_order
 from compressnas.recovery.probes import Moments, Probe, Watched, thin
 from compressnas.recovery.student import Student
@@ -33,23 +33,35 @@ def stepped_sizes(size: int, step: int, smallest: float) -> list[int]:
 
 
 class Width(Lever):
-    name = "width"
+    """Each group of coupled channels is a choice, whose levels are the numbers of units that stay."""
 
-    def __init__(self, model: ir.Model, coupling: Coupling, steps: dict[str, int]) -> None:
-        self.coupling = coupling
-        nodes = by_name(model)
+    name = "width"
+    variants = 10
+    learns = True
+
+    def __init__(self, original: Original, hardware: Hardware) -> None:
+        self.coupling = original.coupling
+        nodes = by_name(original.model)
         self.groups: list[Group] = []
         self.choices = []
-        for group in coupling.groups:
+        for group in self.coupling.groups:
             convolved = any(nodes[name].op_type in CONVOLUTIONS for name in group.producers)
-            step = steps.get("convolution" if convolved else "matrix", 1)
+            step = hardware.width_steps.get("convolution" if convolved else "matrix", 1)
             size = len(group.units)
-            if sizes := stepped_sizes(
-                size, step // gcd(step, group.channels_per_unit), max(size / 16, min(size - 1, 2))
-            ):
+            smallest = max(size / 16, min(size - 1, 2))
+            if sizes := stepped_sizes(size, step // gcd(step, group.channels_per_unit), smallest):
                 self.groups.append(group)
                 readers = frozenset(reader.node for reader in group.readers)
-                self.choices.append(Choice(group.producers[0], (size, *sizes), readers))
+                self.choices.append(Choice(group.producers[0], (size, *sizes), readers, nested_from=0))
+        self.forget()
+
+    def effects(self) -> list[Narrow]:
+        return [Narrow(index, group.places) for index, group in enumerate(self.groups)]
+
+    def variant(self, number: int, spread: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        return spread
+
+    def forget(self) -> None:
         self._moments: dict[tuple[int, Reader], tuple[Moments, Moments]] = defaultdict(lambda: (Moments(), Moments()))
         self._bases: dict[tuple[int, Reader], tuple[Tensor, Tensor, Tensor]] = {}
 
@@ -58,10 +70,10 @@ class Width(Lever):
 
     def _rows(self, probe: Probe, group: Group, reader: Reader) -> list[Tensor]:
         """The reader's input and gradient as [sample, position, copy, unit]."""
-        own = self.coupling.units[reader.value, reader.axis]
-        positions = np.flatnonzero(np.isin(own, group.units))
-        positions = positions[np.argsort(own[positions], kind="stable")].reshape(len(group.units), -1).T.ravel()
-        whole = len(positions) == len(own) and (np.diff(positions) == 1).all()
+        units = self.coupling.units[reader.value, reader.axis]
+        positions = np.flatnonzero(np.isin(units, group.units))
+        positions = positions[np.argsort(units[positions], kind="stable")].reshape(len(group.units), -1).T.ravel()
+        whole = len(positions) == len(units) and (np.diff(positions) == 1).all()
         rows = probe.rows((reader.node, reader.index), reader.axis)
         picks = torch.as_tensor(positions, device=rows[0].device)
         return [(x if whole else x.index_select(2, picks)).unflatten(2, (-1, len(group.units))) for x in rows]
@@ -93,7 +105,7 @@ class Width(Lever):
             findings[f"width/{index}"] = order.cpu().numpy()
         return findings
 
-    def damage(self, probe: Probe) -> list[np.ndarray]:
+    def price(self, probe: Probe) -> Damage:
         curves = []
         for index, (group, choice) in enumerate(zip(self.groups, self.choices, strict=True)):
             # By the number of rows: readers that cannot tell samples apart add up apart.

@@ -22,11 +22,13 @@ DRAWS = 30_000
 # Convolutions get fixed ranges. These join them when they follow one, so that the data stays in int8.
 _FOLLOWERS = {"Add", "Mul", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Concat", "MaxPool", "AveragePool"}
 _FOLLOWERS |= {"GlobalAveragePool", "Reshape", "Flatten", "Slice", "Split", "Pad"}
-_CLIP_SHARES = torch.linspace(0.3, 1, 15)
+_CLIPPED_SHARES = torch.linspace(0.7, 0, 15)
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """Holds what the samples showed of the values that int8 rounds."""
+
     ranges: dict[str, tuple[float, float]]  # For each value, what loses least to rounding and clipping together.
     moments: dict[str, tuple[np.ndarray, np.ndarray]]  # For each layer, its input channels' mean and covariance.
 
@@ -62,23 +64,36 @@ def calibrate(network: Network, feeds: Iterable[Feed]) -> Calibration:
         for name, x in values.items():
             if name in names and isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel():
                 flat = (x.movedim(1, -1) if x.ndim == 4 else x).flatten()
-                bounds[name].append(torch.stack(flat.aminmax()).cpu())
+                by_sample = x.reshape(1, -1) if x.ndim < 2 else x
+                within = tuple(range(1, by_sample.ndim))
+                bounds[name].append(torch.stack([by_sample.amin(within), by_sample.amax(within)], 1).cpu())
                 draws[name].append(flat[torch.randint(len(flat), (DRAWS,), generator=random)].cpu())
         for layer in layers:
             if layer.node.name in moments and isinstance(x := values.get(layer.node.inputs[0].name), torch.Tensor):
                 moments[layer.node.name].add(thin(as_rows(x, layer), 2048))
     return Calibration(
-        {name: _best_range(torch.stack(bounds[name]), torch.cat(draws[name])) for name in bounds},
+        {name: _best_range(torch.cat(bounds[name]), torch.cat(draws[name])) for name in bounds},
         {
-            name: (own.mean[0].cpu().numpy(), own.covariance().cpu().numpy())
-            for name, own in moments.items()
-            if own.count
+            name: (seen.mean[0].cpu().numpy(), seen.covariance().cpu().numpy())
+            for name, seen in moments.items()
+            if seen.count
         },
     )
 
 
+def _limits(peaks: torch.Tensor) -> torch.Tensor:
+    """Where to consider clipping, given each sample's peak.
+
+    What comes off is a share of the usual peak, not of the highest: a sample that peaks far above the rest may be
+    the only one of a rare class, and the draws seldom catch its few large values.
+    """
+    peaks = peaks.clamp(min=0)
+    return peaks.max() - _CLIPPED_SHARES * peaks.median()
+
+
 def _best_range(bounds: torch.Tensor, draws: torch.Tensor) -> tuple[float, float]:
-    low, high = _CLIP_SHARES * bounds[:, 0].min().clamp(max=0), _CLIP_SHARES * bounds[:, 1].max().clamp(min=0)
+    """`bounds` has each sample's least and greatest value."""
+    low, high = -_limits(-bounds[:, 0]), _limits(bounds[:, 1])
     tails = draws[(draws < low[0]) | (draws > high[0])]
     clipping = (tails - tails.clamp(low[:, None], high[:, None])).square().sum(1) / len(draws)
     # A clipped peak is a strong feature, and its error is a bias, so it counts for more than rounding noise.

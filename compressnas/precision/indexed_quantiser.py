@@ -11,7 +11,7 @@ class _IndexedModel(ONNXModel):
     def __init__(self, model: onnx.ModelProto) -> None:
         super().__init__(model)
         self._readers = super().input_name_to_nodes()
-        self._stored = {own.name: own for own in model.graph.initializer}
+        self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
 
     def input_name_to_nodes(self) -> dict[str, list[onnx.NodeProto]]:
         return self._readers
@@ -29,15 +29,17 @@ class _IndexedModel(ONNXModel):
 
     def initializer_extend(self, inits: list[onnx.TensorProto]) -> None:
         self.model.graph.initializer.extend(inits)
-        self._stored |= {own.name: own for own in inits}
+        self._stored |= {tensor.name: tensor for tensor in inits}
 
     def remove_initializer(self, tensor: onnx.TensorProto) -> None:
         del self._stored[tensor.name]
         stored = self.model.graph.initializer
-        del stored[next(index for index, own in enumerate(stored) if own.name == tensor.name)]
+        del stored[next(index for index, other in enumerate(stored) if other.name == tensor.name)]
 
 
 class IndexedQuantiser(QDQQuantizer):
+    """Writes what ONNX Runtime's quantiser does, but looks tensors up in an index."""
+
     def adjust_tensor_ranges(self) -> None:
         """The constructor calls this, and it is the first to search the graph."""
         self.model: ONNXModel = _IndexedModel(self.model.model)

@@ -41,12 +41,14 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
 
     For a `saturating` processor, the weights at risk keep to 7 bits.
     """
-    model, narrow = nodes.copy(model), []
+    model = nodes.copy(model)
+    narrow = []
     for layer in filter(None, map(linear, model.graph)):
         if calibration and layer.node.name in calibration.moments and layer.node.name not in floats:
             reduced = saturating and _may_saturate(layer, calibration)
             round_weights(layer, *calibration.moments[layer.node.name], levels=64 if reduced else 127)
-            narrow += [layer] * (reduced and layer.node.op_type != "MatMul")
+            if reduced and layer.node.op_type != "MatMul":
+                narrow.append(layer)
     chosen = static_nodes(model, floats)
     _shield(model, floats, set(activations(chosen)))
     dynamic = [
@@ -108,7 +110,7 @@ def _static(
         nodes_to_exclude=[],
         op_types_to_quantize=sorted({node.op_type for node in chosen}),
         extra_options={
-            "OpTypesToExcludeOutputQuantization": ["Gemm", *["Conv", "MatMul"] * symmetric],
+            "OpTypesToExcludeOutputQuantization": ["Gemm", "Conv", "MatMul"] if symmetric else ["Gemm"],
             "TensorQuantOverrides": overrides,
             "ActivationSymmetric": symmetric,
             "QuantizeBias": not symmetric,
@@ -120,10 +122,10 @@ def _static(
 def to_symmetric_int8(model: ir.Model, floats: Collection[str], calibration: Calibration | None) -> bytes:
     """The form that TensorRT takes: no zero points, float biases, and only the layers' inputs rounded."""
     model = nodes.copy(model)
-    layers = [own for own in map(linear, model.graph) if own and own.node.op_type != "ConvTranspose"]
-    layers = [own for own in layers if own.node.name not in floats]
+    layers = [layer for layer in map(linear, model.graph) if layer and layer.node.op_type != "ConvTranspose"]
+    layers = [layer for layer in layers if layer.node.name not in floats]
     ranges = calibration.ranges if calibration else None
-    layers = [own for own in layers if ranges is None or own.node.inputs[0].name in ranges]
+    layers = [layer for layer in layers if ranges is None or layer.node.inputs[0].name in ranges]
     for layer in layers:
         if calibration and layer.node.name in calibration.moments:
             round_weights(layer, *calibration.moments[layer.node.name], levels=127)

@@ -11,7 +11,7 @@ BLOCK = 512
 
 @dataclass
 class Regression:
-    """Batched over groups: x is [group, row, unknown] and y is [group, row, output]. The last rows are held out."""
+    """A least-squares problem has x as [group, row, unknown] and y as [group, row, output], held-out rows last."""
 
     x: Tensor
     y: Tensor

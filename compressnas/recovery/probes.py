@@ -20,18 +20,20 @@ Watched = Edge | str  # Or a value, with the gradient from all its users.
 
 @dataclass(frozen=True)
 class Probe:
+    """Holds the watched values of one batch, with their gradients."""
+
     samples: int
     tensors: dict[Watched, tuple[Tensor, Tensor]]  # The value and its gradient.
     sample_axes: dict[Watched, int | None]
 
     def rows(self, watched: Watched, axis: int) -> tuple[Tensor, Tensor]:
         """The value and its gradient as [sample, position, channel]."""
-        own = self.sample_axes[watched]
+        sample_axis = self.sample_axes[watched]
 
         def arrange(x: Tensor) -> Tensor:
-            if own is None or own == axis % x.ndim:
+            if sample_axis is None or sample_axis == axis % x.ndim:
                 return x.movedim(axis, -1).reshape(1, -1, x.shape[axis])
-            return x.movedim((own, axis), (0, -1)).reshape(x.shape[own], -1, x.shape[axis])
+            return x.movedim((sample_axis, axis), (0, -1)).reshape(x.shape[sample_axis], -1, x.shape[axis])
 
         value, gradient = self.tensors[watched]
         return arrange(value), arrange(gradient)
@@ -50,7 +52,8 @@ def _watch_edges(
 
 
 def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watched], seed: int) -> Iterator[Probe]:
-    network, random = teacher.network, torch.Generator().manual_seed(seed)
+    network = teacher.network
+    random = torch.Generator().manual_seed(seed)
     names = {item for item in watched if isinstance(item, str)}
     edges: dict[str, list[int | None]] = {}
     for node, index in (item for item in watched if not isinstance(item, str)):
@@ -58,11 +61,11 @@ def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watch
     nodes = {step.node.name: step.node for step in network.steps}
     for batch in teacher.batches(indices):
         found: dict[Watched, list[Tensor]] = {}
-        hooks = {node: partial(_watch_edges, own, node, found) for node, own in edges.items()}
+        hooks = {node: partial(_watch_edges, inputs, node, found) for node, inputs in edges.items()}
         values = network.advance(network.start(batch.feed), keep=names, hooks=hooks)
         found |= {name: [values[name]] for name in names if getattr(values.get(name), "requires_grad", False)}
         count = len(batch.indices)
-        outputs = [(values[head.value], head) for head in teacher.heads]
+        outputs = [(values[head.value], head) for head in teacher.heads if isinstance(values[head.value], Tensor)]
         projection = sum((y * head.probe(y.detach(), count, random)).sum() for y, head in outputs)
         flat = [x for group in found.values() for x in group]
         if not flat or not getattr(projection, "requires_grad", False):
@@ -74,7 +77,7 @@ def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watch
             if isinstance(item, str) or item[1] is not None:
                 traced = teacher.seen.shapes[item if isinstance(item, str) else nodes[item[0]].inputs[item[1]].name]
                 sizes = enumerate(zip(traced, pairs[0][0].shape, strict=True))
-                tensors[item], axes[item] = pairs[0], next((a for a, own in sizes if own == (1, count)), None)
+                tensors[item], axes[item] = pairs[0], next((a for a, pair in sizes if pair == (1, count)), None)
             else:
                 states, slopes = (torch.stack(parts) for parts in zip(*pairs, strict=True))
                 tensors[item], axes[item] = (states, slopes), 1
@@ -83,7 +86,7 @@ def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watch
 
 
 class Moments:
-    """A streamed mean and covariance."""
+    """Gathers a mean and a covariance from a stream of rows."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from compressnas.execution.network import Network, Values
 from compressnas.graph.linear import Linear, linear, producing_layer
-from compressnas.graph.nodes import RECURRENT, constant, operand, operator, sole_user
+from compressnas.graph.nodes import REARRANGING, RECURRENT, constant, operand, operator, sole_user
 from compressnas.quality.heads import SCALES
 from compressnas.recovery.least_squares import Regression, solve
 from compressnas.recovery.patches import as_rows, kernel_to_matrix, matrix_to_kernel, patches
@@ -34,10 +34,13 @@ VIEWS = 3  # Of each image, where time allows.
 SWEEPS = 3
 HELD_OUT_EVERY = 6
 RESCALING_SAMPLES = 48
+_SCALE_BLIND = ("ArgMax", "ArgMin", "Shape")
 
 
 @dataclass
 class _Cursor:
+    """Holds one batch part of the way through the student and the teacher."""
+
     student: Values
     teacher: Values
     held_out: bool
@@ -47,7 +50,7 @@ class _Cursor:
 
 @dataclass(frozen=True)
 class _Aim:
-    """What a layer is fitted to: its own output or, at a residual join, the sum less the other term."""
+    """A layer is fitted to its own output or, at a residual join, the sum less the other term."""
 
     value: ir.Value
     other_term: str | None
@@ -93,12 +96,16 @@ def _multiply_adds_per_second(device: torch.device) -> float:
 
 
 class Refit:
+    """Fits each of a student's layers in turn by least squares."""
+
     def __init__(self, student: Student, teacher: Teacher, augmenter: Augmenter, seed: int) -> None:
-        self._student, self._teacher, self._augmenter = student, teacher, augmenter
+        self._student = student
+        self._teacher = teacher
+        self._augmenter = augmenter
         self._random = torch.Generator().manual_seed(seed)
-        for own in filter(None, map(linear, student.model.graph)):
-            if own.bias_value is None:
-                own.write(own.kernel, own.bias)
+        for unfitted in filter(None, map(linear, student.model.graph)):
+            if unfitted.bias_value is None:
+                unfitted.write(unfitted.kernel, unfitted.bias)
         self._network = teacher.executor(student.model)
         self._guide = teacher.executor(student.guide, student.side_values)
         self._layers = {
@@ -224,8 +231,8 @@ class Refit:
             rows = torch.randperm(total, generator=self._random)[:count].to(device)
             x[:, end - count : end] = patches(layer, kernel.shape[2:], cursor.student[source], shape, rows)
             wanted = as_rows(target, layer)[rows]
-            own = wanted - as_rows(cursor.student[aim.other_term], layer)[rows] if aim.other_term else wanted
-            for into, block in ((y, own), (whole, wanted)):
+            term = wanted - as_rows(cursor.student[aim.other_term], layer)[rows] if aim.other_term else wanted
+            for into, block in ((y, term), (whole, wanted)):
                 into[:, end - count : end] = block.view(count, groups, outputs).transpose(0, 1)
         problem = Regression(x, y, sum(counts[[cursor.held_out for cursor in waiting]]), layer.takes_bias)
         low, high = _clipping(aim.value)
@@ -237,17 +244,33 @@ class Refit:
             layer.write(matrix_to_kernel(weights, kernel.shape).cpu().numpy(), bias.flatten().cpu().numpy())
 
 
+def _private_layer(scores: ir.Value, teacher: Teacher) -> Linear | None:
+    """The layer that gives class scores, unless a change of their scale would reach anything but their reading."""
+    reached = [scores]
+    for value in reached:
+        for user in value.consumers():
+            if operator(user) in _SCALE_BLIND:
+                continue
+            if operator(user) not in (*REARRANGING, "Softmax", "LogSoftmax"):
+                return None
+            reached += user.outputs
+    other_heads = {head.value for head in teacher.heads if head.class_axis is None}
+    return None if any(value.name in other_heads for value in reached) else producing_layer(scores)
+
+
 @torch.no_grad()
 def rescale_scores(student: Student, teacher: Teacher) -> None:
     """Least squares shrinks class scores, and a smaller image changes their scale. Restore their confidence."""
     values = {value.name: value for node in student.model.graph for value in node.outputs}
-    layers = [producing_layer(values[head.value]) if head.class_axis is not None else None for head in teacher.heads]
+    scores = [None if head.class_axis is None else values[head.value] for head in teacher.heads]
+    layers = [None if value is None else _private_layer(value, teacher) for value in scores]
     if not any(layers):
         return
     network = teacher.executor(student.model)
+    reference = student.reference(teacher)
     # The choosing split, because on the samples that it was fitted to the student is surer than it will be.
     batches = teacher.batches(teacher.samples.choose[:RESCALING_SAMPLES])
-    curves = sum(teacher.by_scale(network.run(batch.feed), teacher.network.run(batch.feed)) for batch in batches)
+    curves = sum(teacher.by_scale(network.run(batch.feed), reference.run(batch.feed)) for batch in batches)
     for layer, curve in zip(layers, curves, strict=True):  # type: ignore[arg-type]
         if layer is not None and curve.min() < 0.95 * curve[len(SCALES) // 2]:
             scale = float(SCALES[curve.argmin()])

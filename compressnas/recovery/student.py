@@ -8,17 +8,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from compressnas.execution.network import Network
 from compressnas.graph import nodes
 from compressnas.graph.linear import linear
+from compressnas.training.teacher import Teacher
 
 
 @dataclass
 class Student:
+    """A model that levers edit, beside the one that its recovery follows."""
+
     model: ir.Model
     # The original, with side branches that compute the values which only the student has. Names match across the two.
     guide: ir.Model
     side_values: list[str] = field(default_factory=list)
     kept: dict[str, dict[int, np.ndarray]] = field(default_factory=dict)  # Value -> axis -> the positions that stay.
+    # Its outputs' rows line up with the guide's and not with the original's, as a detector's do at another resolution.
+    follows_guide: bool = False
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "Student":
+        """A student that no lever has changed yet."""
+        return cls(nodes.copy(model), nodes.copy(model))
+
+    def reference(self, teacher: Teacher) -> Network:
+        """The network whose outputs the student's are compared with, element by element."""
+        return teacher.executor(self.guide) if self.follows_guide else teacher.network
 
     def narrowed(self, name: str, original: Tensor) -> Tensor:
         """One of the original's values, without the channels that the student lacks."""
@@ -42,18 +57,21 @@ class Student:
 
         elders = nodes.by_name(elder.model)
         for node in self.model.graph:
-            for own, theirs in zip(node.inputs, elders[node.name].inputs if node.name in elders else (), strict=False):
-                ours, array = nodes.constant(own), nodes.constant(theirs)
+            if node.name not in elders:
+                continue
+            for value, theirs in zip(node.inputs, elders[node.name].inputs, strict=False):
+                ours, array = nodes.constant(value), nodes.constant(theirs)
                 if ours is not None and ours.dtype.kind == "f" and array is not None:
-                    for axis, positions in within(own.name, theirs.name).items():
+                    for axis, positions in within(value.name, theirs.name).items():
                         array = array.take(positions, axis)
-                    nodes.set_constant(own, array[tuple(map(slice, ours.shape))])  # A lower rank is a prefix.
+                    nodes.set_constant(value, array[tuple(map(slice, ours.shape))])  # A lower rank is a prefix.
         for layer in filter(None, map(linear, self.model.graph)):
             old = linear(elders.get(layer.node.name))
             if layer.bias_value is None and old and old.bias_value is not None:  # Its refit added one.
                 channels = within(layer.output.name, layer.output.name).get(1, slice(len(layer.kernel)))
                 layer.write(layer.kernel, old.bias[channels])
-        return Student(self.model, elder.model, kept={name: within(name, name) for name in self.kept})
+        kept = {name: within(name, name) for name in self.kept}
+        return Student(self.model, elder.model, kept=kept, follows_guide=self.follows_guide)
 
     def target(self, name: str, original: Tensor, shape: torch.Size) -> Tensor | None:
         """What the student's value of this name should be; None where the two cannot be compared."""

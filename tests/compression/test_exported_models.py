@@ -10,28 +10,36 @@ import torchvision
 from torch import nn
 
 from compressnas.compression.damage import analyse
-from compressnas.compression.plans import Plans, make_levers
+from compressnas.compression.plans import Plans
 from compressnas.core.model import load_model
 from compressnas.graph.runtime import open_session
 from compressnas.graph.storage import to_bytes
+from compressnas.levers.base import Hardware
 from compressnas.recovery.refit import Refit
 from compressnas.training.augment import Augmenter
 from compressnas.training.teacher import Teacher
 
 
 class TimeMajor(nn.Module):
+    """Reads tokens with the time axis first."""
+
     def __init__(self, kind):
         super().__init__()
-        self.embed, self.layers, self.out = nn.Embedding(20, 32), kind(32, 48, 2, bidirectional=True), nn.Linear(96, 7)
+        self.embed = nn.Embedding(20, 32)
+        self.layers = kind(32, 48, 2, bidirectional=True)
+        self.out = nn.Linear(96, 7)
 
     def forward(self, tokens):
         return self.out(self.layers(self.embed(tokens))[0])
 
 
 class Streaming(nn.Module):
+    """Takes its states from the caller and hands them back."""
+
     def __init__(self):
         super().__init__()
-        self.layers, self.out = nn.LSTM(8, 64, 2, batch_first=True), nn.Linear(64, 2)
+        self.layers = nn.LSTM(8, 64, 2, batch_first=True)
+        self.out = nn.Linear(64, 2)
 
     def forward(self, x, h, c):
         y, (h, c) = self.layers(x, (h, c))
@@ -39,6 +47,8 @@ class Streaming(nn.Module):
 
 
 class Thresholded(nn.Module):
+    """Gives a mask of booleans."""
+
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(
@@ -89,11 +99,11 @@ def test_an_export_shrinks_and_still_runs(name, newest):
     teacher = Teacher(loaded, torch.device("cpu"))
     assert not teacher.network.opaque_inputs()
 
-    plans = Plans(loaded, make_levers(loaded, ["width"], {}, None))
+    plans = Plans(loaded, ["width"], Hardware())
     student = plans.student(-(-plans.everything.last * 2 // 3), analyse(plans, teacher, 0.2, 0, lambda share: None))
     Refit(student, teacher, Augmenter(teacher, 0), 0).run(16)
     content = to_bytes(plans.finished(student))
     assert parameters(student.model) < 0.65 * parameters(loaded.model)
-    before, after = (open_session(own).run(None, loaded.feed) for own in (loaded.content, content))
+    before, after = (open_session(file).run(None, loaded.feed) for file in (loaded.content, content))
     assert [x.shape for x in after] == [x.shape for x in before]
     assert all(np.isfinite(x).all() for x in after)

@@ -6,7 +6,7 @@ from scripted import Scripted
 
 from compressnas.compression.plan_latency import PlanLatency, PlanLayers
 from compressnas.compression.planner import HIGHEST_LOAD, Planner
-from compressnas.compression.plans import Plans, make_levers
+from compressnas.compression.plans import Plans
 from compressnas.compression.profiling import cover
 from compressnas.core.goals import Goal
 from compressnas.core.measuring import Measurer
@@ -15,12 +15,13 @@ from compressnas.devices.onnx_runtime import OnnxRuntime
 from compressnas.devices.opening import open_device
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.table import TableFile
+from compressnas.levers.base import Hardware
 
 
 @pytest.fixture(scope="module")
 def latency(digits):
     loaded, measurer = load_model(digits / "model.onnx"), Measurer(open_device("local"))
-    layers = PlanLayers(Plans(loaded, make_levers(loaded, ["width", "rank", "depth"], {"convolution": 8}, None)))
+    layers = PlanLayers(Plans(loaded, ["width", "rank", "depth"], Hardware({"convolution": 8})))
     cover(layers, measurer.device, measurer.file, seconds=60)
     return PlanLatency(layers, Predictor(measurer.table)), measurer
 
@@ -28,7 +29,7 @@ def latency(digits):
 def test_a_covered_model_is_not_timed_again(latency, monkeypatch):
     function, measurer = latency
     monkeypatch.delattr(OnnxRuntime, "profile")
-    cover(function.layers, measurer.device, TableFile(measurer.device.identity), seconds=60)
+    cover(function.layers, measurer.device, TableFile.for_device(measurer.device), seconds=60)
     plans = function.layers.plans
     assert 0 < function.one(plans.everything.last) < function.one(plans.original)
 

@@ -4,9 +4,8 @@ import numpy as np
 import onnx
 import pytest
 from graphs import PATTERNS
-from planning import at_share, divergence, prepared
+from planning import analysed, at_share, divergence, prepared
 
-from compressnas.compression.damage import analyse
 from compressnas.compression.plan_latency import PlanLayers
 from compressnas.core.model import load_model
 from compressnas.graph.linear import linear
@@ -22,10 +21,21 @@ from compressnas.strategies.summed import Summed
 from compressnas.training.augment import Augmenter
 
 
-@pytest.mark.parametrize("name", PATTERNS)
-def test_trimming_a_student_gives_the_narrower_plans_student(name):
-    loaded, teacher, plans = prepared(name, LEVERS, 32)
-    findings = analyse(plans, teacher, 0.1, 0, lambda share: None)
+@pytest.fixture(scope="module", params=PATTERNS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def case(name):
+    loaded, teacher, plans = prepared(name, LEVERS)
+    findings = analysed(plans, teacher, 0.3)
+    assert not plans.dropped
+    return loaded, teacher, plans, findings
+
+
+def test_trimming_a_student_gives_the_narrower_plans_student(case):
+    loaded, teacher, plans, findings = case
     plan = at_share(plans, 0.2, "width", "rank")
     plan[plans.span("depth")[:1] + plans.span("resolution")] = 1
     narrower = (plan + plans.trimmings(plan).last + 1) // 2
@@ -36,32 +46,29 @@ def test_trimming_a_student_gives_the_narrower_plans_student(name):
     Refit(elder, teacher, Augmenter(teacher, 0), 0)  # It adds the biases that are absent.
     trimmed = trimmed.heir_of(elder)
     ours, theirs = (
-        open_session(to_bytes(plans.finished(own))).run(None, loaded.feed)
-        for own in (trimmed, plans.student(narrower, findings))
+        open_session(to_bytes(plans.finished(student))).run(None, loaded.feed)
+        for student in (trimmed, plans.student(narrower, findings))
     )
-    for own, expected in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(own, expected, rtol=1e-2, atol=1e-3)
+    for found, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-2, atol=1e-3)
     Refit(trimmed, teacher, Augmenter(teacher, 0), 0).run(16)
 
 
-@pytest.mark.parametrize("name", PATTERNS)
-def test_moves_made_together_give_what_each_gives_alone(name, random):
-    plans = prepared(name, LEVERS, 8)[2]
+def test_moves_made_together_give_what_each_gives_alone(case, random):
+    plans = case[2]
     layers, region = PlanLayers(plans), plans.everything
 
-    def parts(own):
-        _, present, precision, sizes = layers.of(own)
+    def parts(many):
+        _, present, precision, sizes = layers.of(many)
         return present * (1 + precision) * np.prod(sizes, axis=0, dtype=float)
 
-    for measure in (Summed(parts, layers.reach()), Summed(lambda own: (1 + own) * plans.matters(own), plans.reach)):
+    for measure in (Summed(parts, layers.reach()), Summed(lambda many: (1 + many) * plans.matters(many), plans.reach)):
         for plan in random.integers(region.last + 1, size=(4, len(region.last))):
             np.testing.assert_allclose(measure.after(plan, *region.moves()), measure(region.neighbours(plan)))
 
 
-@pytest.mark.parametrize("name", PATTERNS)
-def test_all_levers_at_once_keep_the_interface_and_recovery_gains(name):
-    loaded, teacher, plans = prepared(name, LEVERS)
-    findings = analyse(plans, teacher, 0.5, 0, lambda share: None)
+def test_all_levers_at_once_keep_the_interface_and_recovery_gains(name, case):
+    loaded, teacher, plans, findings = case
     plan = at_share(plans, 0.3, "width", "rank", "precision")
     plan[plans.span("depth")[:1] + plans.span("resolution")] = 1
     student, augmenter = plans.student(plan, findings), Augmenter(teacher, 0)
@@ -73,22 +80,22 @@ def test_all_levers_at_once_keep_the_interface_and_recovery_gains(name):
     model = plans.finished(student)
     ranges = calibrate(teacher.executor(model), [batch.feed for batch in teacher.batches(teacher.samples.fit)])
     content = lowered(model, plans.precision(plan), plans.float_nodes(plan), ranges, saturating=True)
-    before, after = (onnx.load_from_string(own) for own in (loaded.content, content))
+    before, after = (onnx.load_from_string(file) for file in (loaded.content, content))
     onnx.checker.check_model(after)
     assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
     if name != "detector":
-        exact, rounded = (open_session(own).run(None, loaded.feed)[0] for own in (to_bytes(model), content))
+        exact, rounded = (open_session(file).run(None, loaded.feed)[0] for file in (to_bytes(model), content))
         assert np.linalg.norm(rounded - exact) <= 0.25 * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("name", PATTERNS)
-def test_a_plans_layers_are_those_of_the_model_built_from_it(name, random):
-    loaded, _, plans = prepared(name, ["width", "rank", "depth"], count=12)
+def test_a_plans_layers_are_those_of_the_model_built_from_it(case, random):
+    loaded, _, plans, _ = case
     plan = random.integers(plans.everything.last + 1)
+    plan[plans.span("resolution") + plans.span("precision")] = 0
     built = load_model(onnx.load_from_string(plans.skeleton(plan)), shapes=loaded.shapes)
 
     def products(signatures):
         return sorted((s.kind.split(" +")[0], *s[2:]) for s in signatures if s.inputs > 4 and s.positions > 1)
 
-    planned = [signature for _, signature in PlanLayers(plans).listing(plan)]
-    assert products(planned) == products(layer.signature() for layer in built.layers)
+    listed = [signature for _, signature in PlanLayers(plans).listing(plan)]
+    assert products(listed) == products(layer.signature() for layer in built.layers)

@@ -10,14 +10,16 @@ from planning import prepared
 
 from compressnas.core.model import load_model
 from compressnas.devices.opening import open_device
+from compressnas.execution.network import Network
 from compressnas.graph.linear import linear
 from compressnas.graph.runtime import open_session
+from compressnas.precision.calibration import calibrate
 from compressnas.precision.lower import lowered
 from compressnas.precision.rounding import round_weights
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
-@pytest.mark.parametrize("name", [own for own in PATTERNS if own != "half_precision"])
+@pytest.mark.parametrize("name", [name for name in PATTERNS if name != "half_precision"])
 def test_the_indexed_quantiser_writes_what_the_stock_one_does(name, symmetric, monkeypatch):
     model = load_model(PATTERNS[name]()[0]).model
     ours = lowered(model, "int8", set(), symmetric=symmetric)
@@ -42,6 +44,16 @@ def test_rounding_with_feedback_stays_on_the_grid_and_beats_plain_rounding(rando
     assert error(layer.kernel, layer.bias) < 0.5 * error(np.round(exact / steps) * steps, np.zeros(16, np.float32))
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_calibration_keeps_the_peak_of_a_lone_sample(random, sign):
+    b = Builder()
+    model = load_model(b.model(y=b.conv(b.input("x", ["batch", 3, 96, 96]), 3, 4))).model
+    images = random.uniform(-1, 1, (48, 3, 96, 96)).astype(np.float32)
+    images[7, 1, 40, 40] = 5 * sign
+    bounds = calibrate(Network(model), [{"x": images}]).ranges["x"]
+    assert max(sign * bound for bound in bounds) > 4
+
+
 def test_the_runtime_keeps_an_excepted_layer_in_float():
     loaded, _, _ = prepared("resnet", [])
     job = lowered(loaded.model, "int8", set(loaded.layers[1].members)), loaded.feed
@@ -54,6 +66,6 @@ def test_fp16_keeps_the_float32_interface():
     loaded, _, _ = prepared("resnet", [])
     content = lowered(loaded.model, "fp16", set())
     assert len(content) < 0.6 * len(loaded.content)
-    exact, half = (open_session(own).run(None, loaded.feed)[0] for own in (loaded.content, content))
+    exact, half = (open_session(file).run(None, loaded.feed)[0] for file in (loaded.content, content))
     assert half.dtype == np.float32
     np.testing.assert_allclose(half, exact, atol=0.02 * np.abs(exact).max())
