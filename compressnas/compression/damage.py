@@ -83,7 +83,8 @@ class _Analysis:
 
     def _price(self, seconds: float) -> np.ndarray:
         plans = self._plans
-        table, count = np.zeros(plans.amounts.shape), 0
+        table: np.ndarray = np.zeros(plans.amounts.shape)
+        count = 0
         for probe in self._probes(1, plans.levers, seconds):
             for lever in plans.levers:
                 with plans.guarding(lever.name, "pricing"):
@@ -92,7 +93,7 @@ class _Analysis:
         table /= max(count, 1)
         # A cheaper level is never better, however the noise fell; the slope settles ties between levels.
         table = np.maximum.accumulate(np.nan_to_num(table, nan=1e9, posinf=1e9), axis=1)
-        return table + np.arange(table.shape[1]) * (1e-6 * np.median(table[:, -1]) + 1e-11)
+        return table + np.arange(plans.amounts.shape[1]) * (1e-6 * np.median(table[:, -1]) + 1e-11)
 
     def run(self, seconds: float) -> Findings:
         plans = self._plans

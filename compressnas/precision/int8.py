@@ -13,6 +13,7 @@ from onnxruntime.quantization.calibrate import TensorsData
 from compressnas.graph import nodes
 from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import operator
+from compressnas.graph.storage import to_proto
 from compressnas.precision.calibration import Calibration, activations, static_nodes
 from compressnas.precision.indexed_quantiser import IndexedQuantiser
 from compressnas.precision.rounding import round_weights
@@ -58,7 +59,7 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
         and nodes.constant(node.inputs[1]) is not None
         and node.name not in floats
     ]
-    proto = ir.to_proto(model)
+    proto = to_proto(model)
     with quiet(), tempfile.TemporaryDirectory() as folder:
         if chosen:
             proto = _static(proto, chosen, calibration.ranges if calibration else None, narrow)
@@ -129,7 +130,7 @@ def to_symmetric_int8(model: ir.Model, floats: Collection[str], calibration: Cal
     for layer in layers:
         if calibration and layer.node.name in calibration.moments:
             round_weights(layer, *calibration.moments[layer.node.name], levels=127)
-    proto = ir.to_proto(model)
+    proto = to_proto(model)
     if layers:
         with quiet():
             proto = _static(proto, [layer.node for layer in layers], ranges, [], symmetric=True)

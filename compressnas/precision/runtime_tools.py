@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import onnx
 import onnx_ir as ir
 
+from compressnas.graph.storage import from_proto, to_proto
+
 
 @contextmanager
 def quiet() -> Iterator[None]:
@@ -21,7 +23,7 @@ def quiet() -> Iterator[None]:
 
 def with_interface_of(model: ir.Model, proto: onnx.ModelProto) -> bytes:
     """The tools sign the model and infer its outputs' shapes anew; a drop-in replacement keeps the original's."""
-    lowered = ir.from_proto(proto)
+    lowered = from_proto(proto)
     lowered.graph.sort()
     lowered.producer_name, lowered.producer_version = model.producer_name, model.producer_version
     lowered.metadata_props.clear()
@@ -31,4 +33,4 @@ def with_interface_of(model: ir.Model, proto: onnx.ModelProto) -> bytes:
     used = {node.domain for node in lowered.graph.all_nodes()} | set(model.opset_imports)
     for domain in set(lowered.opset_imports) - used:
         del lowered.opset_imports[domain]
-    return ir.to_proto(lowered).SerializeToString()
+    return to_proto(lowered).SerializeToString()

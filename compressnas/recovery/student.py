@@ -25,6 +25,8 @@ class Student:
     kept: dict[str, dict[int, np.ndarray]] = field(default_factory=dict)  # Value -> axis -> the positions that stay.
     # Its outputs' rows line up with the guide's and not with the original's, as a detector's do at another resolution.
     follows_guide: bool = False
+    # `kept` on a device, since each upload makes the host wait for a GPU.
+    _picks: dict[tuple[str, int, torch.device], Tensor] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(cls, model: ir.Model) -> "Student":
@@ -38,7 +40,10 @@ class Student:
     def narrowed(self, name: str, original: Tensor) -> Tensor:
         """One of the original's values, without the channels that the student lacks."""
         for axis, positions in self.kept.get(name, {}).items():
-            picks = torch.as_tensor(positions, device=original.device)
+            key = name, axis, original.device
+            if key not in self._picks:
+                self._picks[key] = torch.as_tensor(positions, device=original.device)
+            picks = self._picks[key]
             if axis == 1 and original.ndim == 4:  # Stay channels-last.
                 original = original.movedim(1, -1).index_select(-1, picks).movedim(-1, 1)
             else:
