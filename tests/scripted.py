@@ -1,6 +1,6 @@
 """Layers and devices whose times are known."""
 
-from compressnas.devices.base import Identity
+from compressnas.devices.base import Identity, Rounds
 from compressnas.devices.capabilities import Capabilities
 from compressnas.latency.table import Signature
 
@@ -20,4 +20,4 @@ class Scripted:
         self.capabilities = Capabilities(precisions=("int8",))
 
     def time(self, jobs, seconds):
-        return self.times(jobs)
+        return Rounds(self.times(jobs))

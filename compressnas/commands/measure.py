@@ -21,7 +21,8 @@ def measure(
     preprocess: str | None = None,
 ) -> list[dict[str, Any]]:
     """Time each model on the target: the median or another percentile, with its 95% interval."""
-    tail, rows = parse_percentile(percentile), []
+    tail = parse_percentile(percentile)
+    rows = []
     with open_device(target, threads, batch, ort_library) as device:
         for loaded in [load_model(model, data, parse_shapes(shape), preprocess, batch=batch) for model in models]:
             job = device, loaded.content, loaded.feed

@@ -26,7 +26,8 @@ def predict(
             entries = TableFile(device.identity).table
     else:
         entries = read_table(Path(table))
-    predictor, batch = Predictor(entries), batch or entries.identity.stated_batch
+    predictor = Predictor(entries)
+    batch = batch or entries.identity.stated_batch
     opened = (load_model(model, data, parse_shapes(shape), preprocess, batch=batch) for model in models)
     return [
         {"model": loaded.name, "latency_ms": predicted_ms(loaded, predictor), "shapes": loaded.shapes}

@@ -4,11 +4,14 @@ import shutil
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from compressnas.devices.catalogue import missing_here
 from compressnas.devices.targets import Target, TargetName, read_target, shipped_targets
 from compressnas.errors import TargetError
 
 if TYPE_CHECKING:
-    from compressnas.devices.base import Device
+    from compressnas.devices.base import Device, Job
+
+WIDTH = 32  # Of the self-test's network.
 
 
 def _needs(name: str, target: Target) -> str | None:
@@ -19,9 +22,23 @@ def _needs(name: str, target: Target) -> str | None:
         return "install the `android` extra" if shutil.which("adb") else "install Android's platform tools"
     if target.transport == "adb":
         return f"connect a phone, and check it with `compressnas targets {name}`"
-    if target.runtime == "tensorrt" and not (shutil.which("nvidia-smi") and find_spec("tensorrt")):
-        return "install the `tensorrt` extra" if shutil.which("nvidia-smi") else "there is no NVIDIA driver here"
-    return None
+    return missing_here(target.runtime)
+
+
+def _test_network() -> "Job":
+    """Convolutions with ReLU6 and a padding value, both of which an old TensorRT misreads in fp16."""
+    import onnx
+
+    from compressnas.graph.builder import Builder, filler
+    from compressnas.latency.profiling import tag
+
+    add = Builder(prefix=tag("", 0))
+    x = add.input(4 * filler(1, WIDTH, 20, 20, fan=1))
+    for _ in range(2):
+        x = add("Clip", add("Conv", x, filler(WIDTH, WIDTH, 3, 3), pads=[1] * 4), 0.0, 6.0)
+        x = add("Conv", add("Pad", x, [0, 0, 1, 1] * 2, 3.0), filler(WIDTH, 1, 3, 3), group=WIDTH)
+        x = add("Conv", x, filler(WIDTH, WIDTH, 1, 1))
+    return onnx.shape_inference.infer_shapes(add.model(x)).SerializeToString(), add.feed
 
 
 def _self_test(device: "Device") -> list[dict[str, Any]]:
@@ -34,18 +51,22 @@ def _self_test(device: "Device") -> list[dict[str, Any]]:
     from compressnas.precision.calibration import calibrate
     from compressnas.precision.lower import lowered
 
-    (original, feed), rows = profiling.reference(), []
+    original, feed = _test_network()
     model = from_bytes(original)
-    expected, calibration = run_here(original)(feed), calibrate(Network(model), [feed])
-    for precision in ("fp32", *device.capabilities.precisions):
-        content = lowered(model, precision, set(), calibration, True, device.capabilities.int8_form == "symmetric")
+    expected = run_here(original)(feed)
+    calibration = calibrate(Network(model), [feed])
+    capabilities = device.capabilities
+    saturating = capabilities.saturates is not False
+    rows = []
+    for precision in ("fp32", *capabilities.precisions):
+        content = lowered(model, precision, set(), calibration, saturating, capabilities.int8_form == "symmetric")
         error = relative_error(device.load(content, feed)(feed), expected)
         if error > TOLERANCES[precision]:
             raise TargetError(f"The target's {precision} outputs are {error:.0%} off; leave it out of `precisions`.")
-        rows.append(
-            {"precision": precision, "latency_ms": timing.measure(device, content, feed, 0.3).value, "error": error}
-        )
-    if not any(profiling.tag("", 0) in kernel.name for kernel in device.profile((original, feed), (original, feed))[0]):
+        ms = timing.measure(device, content, feed, 0.3, loads=1).value
+        rows.append({"precision": precision, "latency_ms": ms, "error": error})
+    kernels, _ = device.profile((original, feed), (original, feed))
+    if not any(kernel.region or profiling.tag("", 0) in kernel.name for kernel in kernels):
         raise TargetError("The target's profile names none of the layers, so no table can be measured there.")
     return rows
 
@@ -71,5 +92,6 @@ def targets(*names: TargetName, self_test: bool = False, ort_library: TargetName
         return [_checked(name, self_test, ort_library) for name in names or ["local"]]
     described = {name: read_target(name) for name in shipped_targets()}
     return [
-        {"name": name, "description": own.description, "needs": _needs(name, own)} for name, own in described.items()
+        {"name": name, "description": target.description, "needs": _needs(name, target)}
+        for name, target in described.items()
     ]

@@ -22,7 +22,10 @@ def _as_lowered(loaded: LoadedModel) -> list[tuple[Layer, Signature]]:
         return []
     deciding = deciding_layers(layers)
     names = {True: precision, False: f"{FLOAT} in {precision}"}
-    return [(own, own.signature()._replace(precision=names[deciding[own.node.name] in {None, *low}])) for own in layers]
+    lowered = {None, *low}
+    return [
+        (layer, layer.signature()._replace(precision=names[deciding[layer.node.name] in lowered])) for layer in layers
+    ]
 
 
 def predicted_ms(loaded: LoadedModel, predictor: Predictor) -> float:

@@ -1,6 +1,6 @@
-"""ONNX Runtime sessions in numbered slots: used in this process, or sent over SSH and run as a script.
+"""A runtime's models in numbered slots: used in this process, or sent over SSH and run there.
 
-On a device it has only NumPy and ONNX Runtime, perhaps under Python 3.6. `runner.c` speaks the same messages. A message
+On a device it has only NumPy and the runtime, perhaps under Python 3.6. `runner.c` speaks the same messages. A message
 is a count and that many parts, each a size and its bytes; numbers are little-endian int64. A request begins with the
 name of a method, and a reply with an error, empty if there is none.
 """
@@ -10,11 +10,13 @@ import struct
 import sys
 import tempfile
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import onnxruntime as ort
 
 MIN_ROUNDS = 3
 # In the order of ONNX's element types.
@@ -22,52 +24,85 @@ _TYPES = ["", "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "
 _TYPES += ["uint32", "uint64"]
 
 
-class Sessions:
+class Slots(ABC):
+    """The models that one runtime holds loaded, each under a number."""
+
+    version: str
+
     def __init__(self, threads: int, provider: str) -> None:
-        available = ort.get_available_providers()
-        if provider not in available:
-            raise RuntimeError(f"its ONNX Runtime has no {provider}, only {', '.join(available)}")
-        self.version, self._threads, self._provider = ort.__version__, threads, provider
-        self._slots: "dict[int, list[Any]]" = {}  # A session, its last feed, and the folder of its profile.
+        self._threads = threads
+        self._provider = provider
+        self._models: "dict[int, Any]" = {}
+        self._repeats: "dict[int, Callable[[], Any]]" = {}  # `run` leaves a call here that runs its feed again.
 
-    def open(self, slot: int, model: bytes, profiled: bool) -> None:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = self._threads, 4
-        # Idle threads of one session would otherwise spin through the next one's turn.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        folder = tempfile.TemporaryDirectory() if profiled else None
-        if folder:
-            options.enable_profiling, options.profile_file_prefix = True, f"{folder.name}/run"
-        session = ort.InferenceSession(model, options, providers=[self._provider])
-        session.disable_fallback()
-        if session.get_providers()[0] != self._provider:
-            raise RuntimeError(f"{self._provider} did not start, and the CPU is no substitute")
-        self._slots[slot] = [session, None, folder]
+    @abstractmethod
+    def open(self, slot: int, model: bytes, profiled: bool) -> None: ...
 
-    def run(self, slot: int, feed: "dict[str, np.ndarray]") -> "list[np.ndarray]":
-        self._slots[slot][1] = feed
-        return self._slots[slot][0].run(None, feed)
+    @abstractmethod
+    def run(self, slot: int, feed: "dict[str, np.ndarray]") -> "list[np.ndarray]": ...
+
+    @abstractmethod
+    def end_profile(self, slot: int) -> bytes:
+        """The runtime's record of the slot's runs so far. Later runs are not profiled."""
 
     def rounds(self, slots: "list[int]", seconds: float) -> np.ndarray:
         """As the slots take turns on their last feeds, each run's nanoseconds: by the clock, and on a processor."""
         times: "list[tuple[float, float]]" = []
         deadline = time.perf_counter() + seconds
         while len(times) < MIN_ROUNDS * len(slots) or time.perf_counter() < deadline:
-            for session, feed, _ in map(self._slots.__getitem__, slots):
+            for repeat in map(self._repeats.__getitem__, slots):
                 if len(slots) > 1:
-                    session.run(None, feed)  # Another has just emptied the caches.
-                used, start = time.process_time(), time.perf_counter()
-                session.run(None, feed)
+                    repeat()  # Another has just emptied the caches.
+                used = time.process_time()
+                start = time.perf_counter()
+                repeat()
                 times.append((time.perf_counter() - start, time.process_time() - used))
         return np.array(times) * 1e9
 
+    def close(self, slot: int) -> None:
+        self._models.pop(slot, None)
+        self._repeats.pop(slot, None)
+
+
+class Sessions(Slots):
+    """The slots of ONNX Runtime, each a session and the folder of its profile."""
+
+    def __init__(self, threads: int, provider: str) -> None:
+        import onnxruntime  # A device with another runtime lacks it.
+
+        super().__init__(threads, provider)
+        available = onnxruntime.get_available_providers()
+        if provider not in available:
+            raise RuntimeError(f"its ONNX Runtime has no {provider}, only {', '.join(available)}")
+        self._runtime = onnxruntime
+        self.version = onnxruntime.__version__
+
+    def open(self, slot: int, model: bytes, profiled: bool) -> None:
+        self.close(slot)
+        options = self._runtime.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.log_severity_level = 4
+        # Idle threads of one session would otherwise spin through the next one's turn.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        folder = tempfile.TemporaryDirectory() if profiled else None
+        if folder:
+            options.enable_profiling = True
+            options.profile_file_prefix = f"{folder.name}/run"
+        session = self._runtime.InferenceSession(model, options, providers=[self._provider])
+        session.disable_fallback()
+        if session.get_providers()[0] != self._provider:
+            raise RuntimeError(f"{self._provider} did not start, and the CPU is no substitute")
+        self._models[slot] = session, folder
+
+    def run(self, slot: int, feed: "dict[str, np.ndarray]") -> "list[np.ndarray]":
+        session, _ = self._models[slot]
+        self._repeats[slot] = partial(session.run, None, feed)
+        return self._repeats[slot]()
+
     def end_profile(self, slot: int) -> bytes:
-        session, _, folder = self._slots[slot]
+        session, folder = self._models[slot]
         with folder:
             return Path(session.end_profiling()).read_bytes()
-
-    def close(self, slot: int) -> None:
-        self._slots.pop(slot, None)
 
 
 def packed(numbers: Any) -> bytes:
@@ -109,13 +144,16 @@ def receive(stream: IO[bytes]) -> "list[bytes]":
 
 
 class _Server:
-    def __init__(self) -> None:
+    """Answers each request with a method of the slots."""
+
+    def __init__(self, slots: "type[Slots]") -> None:
+        self._slots = slots
         self._models: "dict[int, bytes]" = {}
 
     def answer(self, method: bytes, numbers: "list[int]", parts: "list[bytes]") -> "list[bytes]":
         slot = numbers[0]
         if method == b"start":
-            self._sessions = Sessions(numbers[0], parts[0].decode())
+            self._sessions = self._slots(numbers[0], parts[0].decode())
             return [self._sessions.version.encode()]
         if method == b"run":
             feed = {parts[i].decode(): tensor_of(parts[i + 1], parts[i + 2]) for i in range(0, len(parts), 3)}
@@ -133,17 +171,16 @@ class _Server:
         return []
 
 
-def serve() -> None:
-    replies, server = os.fdopen(os.dup(1), "wb"), _Server()
+def serve(slots: "type[Slots]") -> None:
+    server = _Server(slots)
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         method, numbers, *parts = receive(sys.stdin.buffer)
         try:
             reply = [b"", *server.answer(method, unpacked(numbers), parts)]
-        except Exception as error:  # ONNX Runtime's errors share no base class.
+        except ImportError:  # Ending on it lets the host say what to install.
+            raise
+        except Exception as error:  # A runtime's errors share no base class.
             reply = [(str(error) or type(error).__name__).encode()]
         send(replies, reply)
-
-
-if __name__ == "__main__":
-    serve()

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import onnx_ir as ir
 from pydantic import BaseModel, ConfigDict
 
 from compressnas.devices.board import Board
 from compressnas.devices.capabilities import Capabilities
-from compressnas.graph.runtime import Feed
+from compressnas.errors import TargetError
+from compressnas.graph.runtime import Feed, open_session
 
 Runner = Callable[[Feed], list[np.ndarray]]
 Job = tuple[bytes, Feed]
@@ -21,17 +23,24 @@ TOLERANCES = {"fp32": 0.02, "fp16": 0.08, "int8": 0.3}
 
 
 def relative_error(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> float:
-    """Of the worst output."""
+    """How far the worst output is from the expected one, relative to its norm."""
 
-    def one(own: np.ndarray, expected: np.ndarray) -> float:
-        if own.size != expected.size:
+    def finite(array: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(array.astype(np.float64).ravel(), nan=1e30).clip(-1e30, 1e30)
+
+    def error(found: np.ndarray, expected: np.ndarray) -> float:
+        if found.size != expected.size:
             return np.inf
-        own, expected = (
-            np.nan_to_num(x.astype(np.float64).ravel(), nan=1e30).clip(-1e30, 1e30) for x in (own, expected)
-        )
-        return float(np.linalg.norm(own - expected) / (np.linalg.norm(expected) + 1e-12))
+        return float(np.linalg.norm(finite(found) - finite(expected)) / (np.linalg.norm(finite(expected)) + 1e-12))
 
-    return max((one(*pair) for pair in zip(ours, theirs, strict=True) if isinstance(pair[1], np.ndarray)), default=0)
+    return max((error(*pair) for pair in zip(ours, theirs, strict=True) if isinstance(pair[1], np.ndarray)), default=0)
+
+
+def precision_of(model: ir.Model) -> str:
+    """The lowest precision in a model, as a key of `TOLERANCES`."""
+    if any(node.op_type.endswith(("QuantizeLinear", "QuantizeLSTM")) for node in model.graph.all_nodes()):
+        return "int8"
+    return "fp16" if any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()) else "fp32"
 
 
 class Identity(BaseModel):
@@ -45,6 +54,12 @@ class Identity(BaseModel):
     batch: int = 1
     power_mode: str | None = None
 
+    @classmethod
+    def of(cls, board: Board, runtime: str, batch: int) -> Self:
+        threads = board.transport.target.threads
+        power_mode = board.state.first("power_mode") or None
+        return cls(device=board.name, runtime=runtime, threads=threads, batch=batch, power_mode=power_mode)
+
     @property
     def builds_engines(self) -> bool:
         """Then each new model may take minutes before it runs, and int8 must be symmetric."""
@@ -55,9 +70,24 @@ class Identity(BaseModel):
         return self.batch if self.batch > 1 else None
 
     def describe(self) -> str:
-        parts = [self.device, self.runtime, f"{self.threads} thread{'s' * (self.threads > 1)}"]
-        parts += [f"batch {self.batch}"] * (self.batch > 1)
-        return ", ".join(parts + [f"power mode {self.power_mode}"] * bool(self.power_mode))
+        parts = [self.device, self.runtime, "1 thread" if self.threads == 1 else f"{self.threads} threads"]
+        if self.batch > 1:
+            parts.append(f"batch {self.batch}")
+        if self.power_mode:
+            parts.append(f"power mode {self.power_mode}")
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """The times of several jobs that took turns, each array indexed by round and job."""
+
+    wall_ms: np.ndarray
+    processor_ms: np.ndarray | None = None  # Only where a run keeps one core busy, so that the rest was waiting.
+
+    def of_job(self, index: int) -> "Rounds":
+        processor_ms = None if self.processor_ms is None else self.processor_ms[:, [index]]
+        return Rounds(self.wall_ms[:, [index]], processor_ms)
 
 
 @dataclass(frozen=True)
@@ -65,8 +95,10 @@ class Kernel:
     """One kernel of a run, after the runtime's own fusions."""
 
     name: str
-    operator: str
     ms: float
+    conversion: bool = False  # It changes a tensor's type or layout, and computes no layer.
+    serves_next: bool = False  # The conversion is made for the kernel after it.
+    region: bool = False  # It computes a stretch of the graph, of which its name gives at most the ends.
 
 
 @dataclass(frozen=True)
@@ -76,12 +108,10 @@ class Engine:
     files: dict[str, bytes]
     record: dict[str, Any]  # What it is tied to, and how closely it follows the ONNX file.
 
-    @property
-    def content(self) -> bytes:
-        return self.files["model.engine"]
-
 
 class Device(ABC):
+    """A runtime on a board, which runs, times and profiles ONNX files."""
+
     identity: Identity
     board: Board
     most_checked: int | None = None  # Samples, where each one costs seconds.
@@ -102,16 +132,27 @@ class Device(ABC):
         """`feed` has the shapes to optimise for."""
 
     @abstractmethod
-    def time(self, jobs: Sequence[Job], seconds: float) -> np.ndarray:
-        """Milliseconds as [round, job]. The jobs take turns, so that drift touches them alike."""
+    def time(self, jobs: Sequence[Job], seconds: float) -> Rounds:
+        """The jobs take turns, so that drift touches them alike."""
 
     @abstractmethod
-    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], list[np.ndarray]]:
+    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], list[Rounds]]:
         """The job's kernels in order, and some times of the job and of the reference, each running alone."""
 
     def engine(self, model: bytes, feed: Feed) -> Engine | None:
         """What ships beside the ONNX file."""
         return None
+
+    def _engine_error(self, model: bytes, feed: Feed, precision: str) -> float:
+        """How far the outputs here are from the ONNX file's. An engine that is too far off must not ship."""
+        expected = open_session(model, optimise=False).run(None, feed)
+        error = relative_error(self.load(model, feed)(feed), expected)
+        if not error <= TOLERANCES[precision]:
+            raise TargetError(
+                f"The {precision} engine's outputs are {error:.0%} off the ONNX file's, so it was not kept; "
+                f"use a higher precision, or another version than {self.identity.runtime}."
+            )
+        return error
 
     def __enter__(self) -> Self:
         return self

@@ -1,15 +1,15 @@
 """What a device is and what state it is in. Everything here only reads."""
 
+import logging
 import platform
 import re
-import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from compressnas.devices.transport import Transport
+from compressnas.devices.transport import Transport, has_posix_shell
 from compressnas.errors import InputError, TargetError
 from compressnas.files import content_key
 
@@ -25,19 +25,19 @@ say board "$(getprop ro.product.model || tr -d '\0' </sys/firmware/devicetree/ba
 say system "$(head -n 1 /etc/nv_tegra_release || getprop ro.build.version.release)"
 say power_mode "$(PATH=$PATH:/usr/sbin nvpmodel -q | sed -n 's/^NV Power Mode: //p')"
 [ -e /system/bin/linker64 ] && say libc bionic
-for own in /sys/devices/system/cpu/cpufreq/policy*; do
-  [ -d "$own" ] && say cluster $(cat "$own/cpuinfo_max_freq" "$own/related_cpus")
+for path in /sys/devices/system/cpu/cpufreq/policy*; do
+  [ -d "$path" ] && say cluster $(cat "$path/cpuinfo_max_freq" "$path/related_cpus")
 done
-for own in /sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq /sys/class/devfreq/*/cur_freq; do
-  read -r value <"$own" && echo "clock=${own%/*} $value"
+for path in /sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq /sys/class/devfreq/*/cur_freq; do
+  read -r value <"$path" && echo "clock=${path%/*} $value"
 done
-for own in /sys/class/thermal/thermal_zone*; do
-  read -r kind <"$own/type" && read -r value <"$own/temp" && echo "temperature=$kind $value"
+for path in /sys/class/thermal/thermal_zone*; do
+  read -r kind <"$path/type" && read -r value <"$path/temp" && echo "temperature=$kind $value"
 done
-for own in /sys/class/thermal/cooling_device*; do
-  read -r kind <"$own/type" && read -r value <"$own/cur_state" && echo "cooling=$kind $value"
+for path in /sys/class/thermal/cooling_device*; do
+  read -r kind <"$path/type" && read -r value <"$path/cur_state" && echo "cooling=$kind $value"
 done
-for own in /sys/class/hwmon/*/oc*_event_cnt; do read -r value <"$own" && echo "over_current=$value"; done
+for path in /sys/class/hwmon/*/oc*_event_cnt; do read -r value <"$path" && echo "over_current=$value"; done
 vcgencmd get_throttled
 dumpsys thermalservice | sed -n 's/^Thermal Status: /thermal_status=/p
   s/.*mValue=\([0-9.]*\),.*mName=\([^,]*\),.*/celsius=\2 \1/p'
@@ -50,7 +50,10 @@ _SLOWING = re.compile(r"cpufreq|devfreq|(cpu|gpu)-balanced")  # A fan is a cooli
 
 @dataclass(frozen=True)
 class State:
+    """What a board said about itself at one moment."""
+
     facts: dict[str, list[str]]
+    over_current_events: int = 0  # During our measurements so far.
 
     @classmethod
     def parse(cls, text: str) -> "State":
@@ -81,23 +84,31 @@ class State:
         causes += [f"thermal status {status}" for status in self.facts.get("thermal_status", ()) if status != "0"]
         return next(iter(causes + [f"cooling by {kind}" for kind, level in self._slowing.items() if level > 0]), None)
 
+    @property
+    def over_current_count(self) -> int:
+        """A Jetson's brief slow-downs against current peaks, since it started."""
+        return sum(int(count) for count in self.facts.get("over_current", ()) if count.isdigit())
+
     def record(self) -> dict[str, Any]:
         heat = {name: value / 1000 for name, value in self.readings("temperature").items()} | self.readings("celsius")
         clocks = {
             name: value / (1e3 if name.startswith("policy") else 1e6) for name, value in self.readings("clock").items()
         }
-        found = {key: self.first(key) for key in ("board", "system", "power_mode")}
-        return {key: own for key, own in (found | {"clocks_mhz": clocks, "celsius": heat}).items() if own}
+        found: dict[str, Any] = {key: self.first(key) for key in ("board", "system", "power_mode")}
+        found |= {"clocks_mhz": clocks, "celsius": heat, "over_current_events": self.over_current_events}
+        return {key: value for key, value in found.items() if value}
 
 
 class Board:
+    """The machine at the end of a transport, with its latest state."""
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self._local = transport.target.transport == "local"
         self.state = self._read()
 
     def _read(self) -> State:
-        if self._local and not shutil.which("sh"):
+        if self._local and not has_posix_shell():
             return State({})
         return State.parse(self.transport.run(_SCRIPT).decode(errors="replace"))
 
@@ -113,7 +124,7 @@ class Board:
         features = facts.get("flags") or facts.get("Features") or (platform.node() if self._local else "")
         named = platform.processor() if self._local and "model name" not in facts else facts.get("model name")
         name = (not self._local and self.state.first("board")) or named or "CPU"
-        cores = f", {self.transport.target.cores} cores" * bool(self.pinning)
+        cores = f", {self.transport.target.cores} cores" if self.pinning else ""
         return f"{name} ({self.machine}, {content_key(features, facts.get('CPU part'))[:6]}){cores}"
 
     @cached_property
@@ -125,21 +136,36 @@ class Board:
             clusters.setdefault(speed, []).extend(cores)
         if target.cores == "all" or len(clusters) < 2:
             return ""
-        speeds, chosen = sorted(clusters), list[int]()
+        speeds = sorted(clusters)
+        chosen: list[int] = []
         for speed in speeds[:0:-1] if target.cores == "big" else speeds[:1]:
-            chosen += clusters[speed] if len(chosen) < target.threads else []
+            if len(chosen) < target.threads:
+                chosen += clusters[speed]
         if len(chosen) < target.threads:
             raise InputError(
                 f"{self.transport.name} has only {len(chosen)} {target.cores} cores; give fewer --threads."
             )
         return f"taskset {sum(1 << core for core in chosen):x} "
 
+    def _update_state(self, before: State) -> None:
+        """Plain inference sets off over-current events, so waiting cannot avoid them. They are only counted."""
+        after = self._read()
+        events = max(after.over_current_count - before.over_current_count, 0)
+        if events and not self.state.over_current_events:
+            logging.getLogger(__name__).warning(
+                "%s slows down against over-current while it runs the model, and the times include that; "
+                "a lower power mode or a stronger supply may avoid it.",
+                self.transport.name,
+            )
+        self.state = replace(after, over_current_events=self.state.over_current_events + events)
+
     def steadily(self, take: Callable[[], Taken]) -> Taken:
         """Wait out throttling, and take again whatever it touched."""
         patience = self.transport.target.cooling_timeout_s
         if not (patience and self.state.senses_throttling):
             return take()
-        deadline, cause = time.monotonic() + patience, None
+        deadline = time.monotonic() + patience
+        cause = None
         for attempt in range(RETAKES):
             time.sleep(attempt * POLL_SECONDS)
             before = self._read()
@@ -148,9 +174,9 @@ class Board:
                 before = self._read()
             if cause := before.throttling:
                 break
-            taken, self.state = take(), self._read()
-            surged = self.state.facts.get("over_current") != before.facts.get("over_current")
-            if not (cause := self.state.throttling or ("over-current" if surged else None)):
+            taken = take()
+            self._update_state(before)
+            if not (cause := self.state.throttling):
                 return taken
         raise TargetError(
             f"{self.transport.name} stays throttled ({cause}); mend its cooling or power supply, "

@@ -91,7 +91,10 @@ def _library(given: str | None, machine: str) -> bytes:
 
 def push_runner(board: Board) -> str:
     """Returns the command that starts it."""
-    transport, bionic = board.transport, board.state.first("libc") == "bionic"
+    transport = board.transport
+    bionic = board.state.first("libc") == "bionic"
+    if transport.target.runtime != "onnxruntime":
+        raise InputError(f"Over adb only onnxruntime runs, not {transport.target.runtime}; reach the device over SSH.")
     if board.machine not in _ABIS:
         raise TargetError(f"{transport.name} is {board.machine}; the runner needs a 64-bit system.")
     if not bionic and not transport.target.ort_library:

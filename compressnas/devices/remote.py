@@ -1,8 +1,12 @@
-"""ONNX Runtime sessions on another device, held by `agent.py` or `runner.c` at the far end of a pipe."""
+"""A runtime's slots on another device, held by `agent.py` or `runner.c` at the far end of a pipe."""
 
+import inspect
+import io
 import shlex
+import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -14,15 +18,33 @@ from compressnas.graph.runtime import Feed
 STORED_MODELS = 4  # The original and the reference come again and again, and the link may be slow.
 
 
+def _packed_agent(slots: type[agent.Slots]) -> bytes:
+    """A zip file that Python runs, with the agent and the module of the slots in packages that are otherwise empty."""
+    sources = {"__main__.py": f"from {agent.__name__} import serve\nfrom {slots.__module__} import {slots.__name__}\n"}
+    sources["__main__.py"] += f"serve({slots.__name__})\n"
+    for module in (agent, sys.modules[slots.__module__]):
+        path = PurePosixPath(*module.__name__.split("."))
+        sources |= {f"{package}/__init__.py": "" for package in path.parents[:-1]}
+        sources[f"{path}.py"] = inspect.getsource(module)
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, source in sources.items():
+            archive.writestr(name, source)
+    return content.getvalue()
+
+
 class RemoteSessions:
-    def __init__(self, board: Board) -> None:
-        self._transport, target = board.transport, board.transport.target
+    """Stands for the slots on another device, and passes each call to them."""
+
+    def __init__(self, board: Board, slots: type[agent.Slots]) -> None:
+        self._transport = board.transport
+        target = board.transport.target
         if target.transport == "adb":
             command = push_runner(board)
         else:
-            self._transport.put("agent.py", Path(agent.__file__).read_bytes())
+            self._transport.put("agent.zip", _packed_agent(slots))
             home = '"$HOME"/' if target.python.startswith("~/") else ""
-            command = f"{home}{shlex.quote(target.python.removeprefix('~/'))} agent.py"
+            command = f"{home}{shlex.quote(target.python.removeprefix('~/'))} agent.zip"
         self._process = self._transport.start(f"export TMPDIR=$PWD; {board.pinning}{command}")
         self._thread = ThreadPoolExecutor(1)  # Ctrl-C must not leave half a message in the pipe.
         self._stored: dict[bytes, int] = {}

@@ -43,7 +43,7 @@ typedef struct {
 } Slot;
 
 static Function *api;
-static void *environment, *allocator, *memory;
+static void *library, *environment, *allocator, *memory;
 static i64 threads;
 static char provider[64];
 static Slot slots[SLOTS];
@@ -84,7 +84,7 @@ static i64 now(int clock) {
 }
 
 static const char *start(const char *name) {
-  void *library = dlopen("./libonnxruntime.so", 2);
+  library = dlopen("./libonnxruntime.so", 2);
   if (!library) return dlerror();
   Function *(*get_base)(void) = dlsym(library, "OrtGetApiBase");
   if (!get_base || !(api = get_base()[0](API_VERSION, 0, 0, 0, 0, 0, 0, 0))) return "not ONNX Runtime 1.12 or later";
@@ -118,6 +118,17 @@ static const char *close_slot(Slot *slot) {
   return 0;
 }
 
+static const char *add_provider(void *options) {
+  if (!strcmp(provider, "NNAPI")) {  // The call that takes a name does not know this one.
+    void *(*add_nnapi)(void *, unsigned) = dlsym(library, "OrtSessionOptionsAppendExecutionProvider_Nnapi");
+    if (!add_nnapi) return "its ONNX Runtime was built without NNAPI; use the CPU or XnnpackExecutionProvider";
+    void *status = add_nnapi(options, 0);
+    return status ? ORT(GetErrorMessage, status) : 0;
+  }
+  if (strcmp(provider, "CPU")) TRY(SessionOptionsAppendExecutionProvider, options, provider);
+  return 0;
+}
+
 static const char *open_slot(Slot *slot, Part model, i64 profiled) {
   void *options;
   close_slot(slot);
@@ -125,7 +136,8 @@ static const char *open_slot(Slot *slot, Part model, i64 profiled) {
   TRY(SetIntraOpNumThreads, options, threads);
   TRY(AddSessionConfigEntry, options, "session.force_spinning_stop", "1");
   if (profiled) TRY(EnableProfiling, options, "profile");
-  if (strcmp(provider, "CPU")) TRY(SessionOptionsAppendExecutionProvider, options, provider);
+  const char *error = add_provider(options);
+  if (error) return error;
   TRY(CreateSessionFromArray, environment, model.bytes, model.size, options, &slot->session);
   ORT(ReleaseSessionOptions, options);
   TRY(SessionGetOutputCount, slot->session, &slot->output_count);
@@ -171,10 +183,10 @@ static const char *run(Slot *slot) {
   slot->input_count = (slot->feed.count - 2) / 3;
   slot->inputs = zeros(8 * slot->input_count), slot->input_names = zeros(8 * slot->input_count);
   for (size_t i = 0; i < slot->input_count; i++) {
-    Part *own = slot->feed.parts + 2 + 3 * i;
-    i64 *header = (i64 *)own[1].bytes;
-    slot->input_names[i] = own[0].bytes;
-    TRY(CreateTensorWithDataAsOrtValue, memory, own[2].bytes, own[2].size, header + 1, own[1].size / 8 - 1, header[0],
+    Part *tensor = slot->feed.parts + 2 + 3 * i;
+    i64 *header = (i64 *)tensor[1].bytes;
+    slot->input_names[i] = tensor[0].bytes;
+    TRY(CreateTensorWithDataAsOrtValue, memory, tensor[2].bytes, tensor[2].size, header + 1, tensor[1].size / 8 - 1, header[0],
         &slot->inputs[i]);
   }
   const char *error = infer(slot);

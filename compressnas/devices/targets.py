@@ -6,8 +6,18 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
+from compressnas.devices.catalogue import RUNTIMES
 from compressnas.errors import InputError, first_line
 from compressnas.files import read_small, shipped_folder
 
@@ -16,6 +26,8 @@ MAX_TARGET_BYTES = 100_000
 
 
 class Target(BaseModel):
+    """How to reach a device, and which runtime to use there with which settings."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     description: str = ""
@@ -25,7 +37,7 @@ class Target(BaseModel):
     ssh_config: str | None = None
     serial: str = ""
 
-    runtime: Literal["onnxruntime", "tensorrt"] = "onnxruntime"
+    runtime: str = "onnxruntime"
     threads: int = Field(1, gt=0, le=1024)
     cores: Literal["all", "big", "little"] = "all"
     precisions: list[Literal["int8", "fp16"]] | None = None
@@ -41,6 +53,21 @@ class Target(BaseModel):
     timeout_s: PositiveFloat = Field(120, le=1e6)
     build_timeout_s: PositiveFloat = Field(3600, le=1e6)
     cooling_timeout_s: NonNegativeFloat = 300
+
+    @field_validator("runtime")
+    @classmethod
+    def _catalogued(cls, runtime: str) -> str:
+        if runtime not in RUNTIMES:
+            raise ValueError(f"it should be one of {', '.join(RUNTIMES)}")
+        return runtime
+
+    @property
+    def in_process(self) -> bool:
+        """Whether the runtime is loaded into this process, so that no command has to be run for it."""
+        return self.transport == "local" and not self.trtexec
+
+    def precisions_or(self, usual: tuple[str, ...]) -> tuple[str, ...]:
+        return usual if self.precisions is None else tuple(self.precisions)
 
 
 def describe_invalid(error: ValidationError) -> str:

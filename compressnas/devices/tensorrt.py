@@ -1,5 +1,6 @@
 """TensorRT: each model is built into an engine on the target, once."""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +11,15 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from compressnas.devices.base import TOLERANCES, Device, Engine, Identity, Job, Kernel, Runner, relative_error
+from compressnas.devices.base import Device, Engine, Identity, Job, Kernel, Rounds, Runner, precision_of
 from compressnas.devices.board import Board
 from compressnas.devices.capabilities import Capabilities, tensorrt_capabilities
 from compressnas.devices.dialect import Version, for_tensorrt
 from compressnas.devices.targets import Target
-from compressnas.errors import InputError, TargetError
+from compressnas.errors import InputError
 from compressnas.files import cache_folder, content_key
 from compressnas.graph.interface import interface
-from compressnas.graph.runtime import Feed, open_session
+from compressnas.graph.runtime import Feed
 from compressnas.graph.storage import from_bytes
 
 KEPT_ENGINES = 16
@@ -39,6 +40,8 @@ class Build:
 
 
 class Builder(Protocol):
+    """A way to build engines and run them: the `trtexec` program, or the Python package."""
+
     version: Version
     gpu: str
     capability: Version
@@ -56,32 +59,23 @@ class Builder(Protocol):
     def discard(self, build: Build) -> None: ...
 
 
-def _precision(model: ir.Model) -> str:
-    if any(node.op_type == "QuantizeLinear" for node in model.graph.all_nodes()):
-        return "int8"
-    return "fp16" if any(own.dtype == ir.DataType.FLOAT16 for own in model.graph.initializers.values()) else "fp32"
-
-
 class TensorRt(Device):
+    """A GPU on which each model must be built into an engine before it runs."""
+
     def __init__(self, board: Board, builder: Builder, batch: int) -> None:
-        self.board, self._builder, self._target = board, builder, board.transport.target
-        self.identity = Identity(
-            device=f"{builder.gpu} in {board.name}",
-            runtime=f"tensorrt {'.'.join(map(str, builder.version))}",
-            threads=1,
-            batch=batch,
-            power_mode=board.state.first("power_mode") or None,
-        )
+        self.board = board
+        self._builder = builder
+        self._target = board.transport.target
+        identity = Identity.of(board, f"tensorrt {'.'.join(map(str, builder.version))}", batch)
+        self.identity = identity.model_copy(update={"device": f"{builder.gpu} in {board.name}", "threads": 1})
         self.most_checked = self._target.checked_samples if self._target.transport != "local" else None
         self._timing_cache = cache_folder("timing") / content_key(self.identity.describe())
         self._built: dict[str, Build] = {}
 
     @property
     def capabilities(self) -> Capabilities:
-        if self._target.precisions is not None:
-            return tensorrt_capabilities(tuple(self._target.precisions))
         has_int8 = self._builder.capability >= (6, 1) and self._builder.capability != (6, 2)
-        return tensorrt_capabilities(("fp16", "int8") if has_int8 else ("fp16",))
+        return tensorrt_capabilities(self._target.precisions_or(("fp16", "int8") if has_int8 else ("fp16",)))
 
     def _profile(self, model: ir.Model, feed: Feed) -> dict[str, tuple[Shape, Shape, Shape]]:
         profile = {}
@@ -99,7 +93,7 @@ class TensorRt(Device):
             model = from_bytes(content)
             outputs = {value.name: value.dtype.numpy() for value in model.graph.outputs}
             adapted = for_tensorrt(model, feed, self._builder.version)
-            build = Build(name, adapted, _precision(model), self._profile(model, feed), outputs)
+            build = Build(name, adapted, precision_of(model), self._profile(model, feed), outputs)
             start = time.monotonic()
             self._builder.build(build, self._timing_cache)
             self.build_seconds += time.monotonic() - start
@@ -116,42 +110,55 @@ class TensorRt(Device):
     def load(self, model: bytes, feed: Feed) -> Runner:
         return partial(self._outputs, model, feed)
 
-    def time(self, jobs: Sequence[Job], seconds: float) -> np.ndarray:
+    def time(self, jobs: Sequence[Job], seconds: float) -> Rounds:
         builds = [(self._build(model, feed), feed) for model, feed in jobs]
-        times = self.board.steadily(lambda: [self._builder.times(*own, seconds / len(jobs)) for own in builds])
+        share = seconds / len(jobs)
+        times = self.board.steadily(lambda: [self._builder.times(build, feed, share) for build, feed in builds])
         count = min(map(len, times))
-        return np.stack([own[np.linspace(0, len(own) - 1, count).astype(int)] for own in times], axis=1)
+        return Rounds(np.stack([runs[np.linspace(0, len(runs) - 1, count).astype(int)] for runs in times], axis=1))
 
-    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], list[np.ndarray]]:
+    def profile(self, job: Job, reference: Job) -> tuple[list[Kernel], list[Rounds]]:
         build = self._build(*job)
         layers = self.board.steadily(lambda: self._builder.layers(build, job[1]))
-        kernels = [Kernel(name, "ReorderInput" * name.startswith("Reformatting"), ms) for name, ms in layers]
-        return kernels, list(self.time([job, reference], PROFILED_SECONDS).T)
+        rounds = self.time([job, reference], PROFILED_SECONDS)
+        return [kernel_of(name, ms) for name, ms in layers], [rounds.of_job(0), rounds.of_job(1)]
 
     def engine(self, model: bytes, feed: Feed) -> Engine:
         build = self._build(model, feed)
-        expected = open_session(model, optimise=False).run(None, feed)
-        error = relative_error(self._outputs(model, feed, feed), expected)
-        if not error <= TOLERANCES[build.precision]:
-            raise TargetError(
-                f"The {build.precision} engine's outputs are {error:.0%} off the ONNX file's, so it was not kept; "
-                "use a higher precision, or another version of TensorRT."
-            )
+        error = self._engine_error(model, feed, build.precision)
         record: dict[str, Any] = {
             "tensorrt": self.identity.runtime.split()[1],
             "gpu": self._builder.gpu,
             "compute_capability": ".".join(map(str, self._builder.capability)),
             "platform": " ".join(filter(None, [self.board.machine, self.board.state.first("system")])),
             "precision": build.precision,
-            "shapes": {name: dict(zip(("min", "opt", "max"), own, strict=True)) for name, own in build.profile.items()},
+            "shapes": {
+                name: dict(zip(("min", "opt", "max"), shapes, strict=True)) for name, shapes in build.profile.items()
+            },
             "relative_error": error,
         }
         return Engine({"model.engine": self._builder.fetch(build)}, record)
 
 
+def kernel_of(name: str, ms: float) -> Kernel:
+    """A line of TensorRT's profile. Its compiler names a fused stretch by its ends, or since 10 not at all."""
+    reformats = name.startswith("Reformatting")
+    region = "ForeignNode[" in name or bool(re.search(r"^__my[le]|_myl\d", name))
+    return Kernel(name, ms, conversion=reformats, serves_next=reformats and "Output Tensor" not in name, region=region)
+
+
+def open_on(board: Board, batch: int) -> TensorRt:
+    # Both builders import this module.
+    from compressnas.devices.tensorrt_package import TensorRtPackage
+    from compressnas.devices.trtexec import Trtexec
+
+    builder = TensorRtPackage() if board.transport.target.in_process else Trtexec(board.transport)
+    return TensorRt(board, builder, batch)
+
+
 def _stated(target: Target, name: str, dims: tuple[int | None, ...]) -> list[Shape]:
-    shapes = [tuple(own[name]) for own in (target.min_shapes, target.max_shapes) if name in own]
+    shapes = [tuple(bounds[name]) for bounds in (target.min_shapes, target.max_shapes) if name in bounds]
     for shape in shapes:
-        if len(shape) != len(dims) or any(size not in (None, own) for size, own in zip(dims, shape, strict=True)):
+        if len(shape) != len(dims) or any(fixed not in (None, size) for fixed, size in zip(dims, shape, strict=True)):
             raise InputError(f"The target's shape {list(shape)} does not fit the input '{name}'; correct it.")
     return shapes

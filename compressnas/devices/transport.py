@@ -1,5 +1,6 @@
 """How shell commands reach a device: on this machine, over SSH or over adb. Each has a time-out."""
 
+import os
 import re
 import shlex
 import shutil
@@ -18,11 +19,12 @@ from compressnas.errors import InputError, TargetError
 
 READY = "compressnas-ready"  # Login scripts may print anything before it.
 KILLED = 128 + 9
+JOB_FILE = "job.pid"
 
-# The device removes our folder by itself once this command's input ends, so also when we are killed or cut off.
+# Once this command's input ends, so also when we are killed or cut off, the device ends our job and removes our folder.
 _KEEPER = f"""for TMPDIR in /data/local/tmp "$TMPDIR" /tmp; do [ -w "$TMPDIR" ] && break; done
 folder=$(mktemp -d "$TMPDIR/compressnas.XXXXXX") || exit
-trap 'rm -rf "$folder"' EXIT; trap exit HUP TERM PIPE
+trap 'kill $(cat "$folder/{JOB_FILE}") 2>/dev/null; rm -rf "$folder"' EXIT; trap exit HUP TERM PIPE
 echo {READY}; echo "$folder"; cat >/dev/null"""
 
 _FIXES = {
@@ -32,21 +34,46 @@ _FIXES = {
     "more than one device": "name one, as adb://SERIAL",
     "no devices|device .*not found|offline": "check `adb devices`",
     "No space left": "free some space there",
-    "No module named '?(onnxruntime|numpy)": "run `pip install onnxruntime` there, or set the target's `python`",
+    # Newer systems let pip install only into a virtual environment.
+    "No module named": "run `python3 -m venv ~/venv && ~/venv/bin/pip install {runtime}` there, "
+    "and add ?python=~/venv/bin/python to the address",
     r"python\S*: .*not found": "install Python 3 there, or set the target's `python`",
     "trtexec.*not found": "install JetPack's libnvinfer-bin there, or set the target's `trtexec`",
 }
 
 
+def has_posix_shell() -> bool:
+    return os.name == "posix" and shutil.which("sh") is not None
+
+
+def tracked(command: str) -> str:
+    """A script for a long and silent command, which would otherwise run on after a time-out or Ctrl-C.
+
+    The next such script ends it, and so does the end of the connection. The script's status is the command's.
+    """
+    return f"""kill $(cat {JOB_FILE} 2>/dev/null) 2>/dev/null
+{command} &
+job=$!; echo $job >{JOB_FILE}; wait $job; status=$?
+[ "$(cat {JOB_FILE})" != $job ] || rm {JOB_FILE}; (exit $status)"""
+
+
 class Process:
     """A command on the device, with its input and output open."""
 
-    def __init__(self, transport: "Transport", command: list[str]) -> None:
-        self._transport, self._errors = transport, tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
-        # Ctrl-C is ours to handle, and verifying the best model so far still needs the connection.
-        deaf = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
-        self.popen = subprocess.Popen(deaf, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors)
-        self.input, self.output = cast(IO[bytes], self.popen.stdin), cast(IO[bytes], self.popen.stdout)
+    def __init__(self, transport: "Transport", command: list[str], on_terminal: bool = False) -> None:
+        self._transport = transport
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+        # Ctrl-C is ours to handle, and verifying the best model so far still needs the connection. A client of ssh's
+        # shared connection catches it even when told to ignore it, so it must be outside the terminal's process group.
+        self.popen = subprocess.Popen(
+            ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            process_group=None if on_terminal else 0,
+        )
+        self.input = cast(IO[bytes], self.popen.stdin)
+        self.output = cast(IO[bytes], self.popen.stdout)
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
@@ -75,13 +102,15 @@ class Process:
 
     def _cause(self) -> str:
         self._errors.seek(0)
-        text, status = self._errors.read().decode(errors="replace"), self.popen.returncode
+        text = self._errors.read().decode(errors="replace")
+        status = self.popen.returncode
         if status == KILLED:
             return f"{self._transport.name} killed the measurement, probably for lack of memory; free some there."
         lines = [line.strip() for line in text.splitlines() if line.strip()]
         for sign, fix in _FIXES.items():
             if line := next((line for line in lines if re.search(sign, line)), None):
-                return f"{self._transport.name} failed ({line[:300]}); {fix}."
+                advice = fix.format(runtime=self._transport.target.runtime)
+                return f"{self._transport.name} failed ({line[:300]}); {advice}."
         cause = lines[-1][:300] if lines else "the connection was lost" if status in (0, 255) else f"status {status}"
         return f"{self._transport.name} failed ({cause}); check it and run again, which resumes."
 
@@ -97,11 +126,14 @@ class Process:
 
 
 class Transport:
-    """This machine. Subclasses say how a command gets to another."""
+    """Runs commands on this machine. Subclasses say how a command gets to another."""
 
     name = "This machine"
+    prompts = False  # Whether the first command may ask for a password.
 
     def __init__(self, target: Target) -> None:
+        if not (target.in_process or has_posix_shell()):
+            raise TargetError("This target needs a POSIX system with `sh`; on Windows, run compressnas inside WSL.")
         self.target = target
         self._resources = ExitStack()
         self._keeper: Process | None = None
@@ -112,7 +144,7 @@ class Transport:
     @cached_property
     def folder(self) -> str:
         """Private, and gone when the transport closes."""
-        self._keeper = keeper = Process(self, self._command(_KEEPER, first=True))
+        self._keeper = keeper = Process(self, self._command(_KEEPER, first=True), on_terminal=self.prompts)
         self._resources.callback(keeper.close)
         with keeper.within(self.target.timeout_s):
             keeper.await_ready()
@@ -166,6 +198,10 @@ def _require(program: str, package: str) -> None:
 
 
 class Ssh(Transport):
+    """Runs commands through the OpenSSH client, over the connection that the first one opens."""
+
+    prompts = True
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         if not target.host:
@@ -188,6 +224,8 @@ class Ssh(Transport):
 
 
 class Adb(Transport):
+    """Runs commands on a phone through `adb shell`."""
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         _require("adb", "Android's platform tools")

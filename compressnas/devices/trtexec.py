@@ -3,7 +3,8 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,14 @@ import onnx
 
 from compressnas.devices.dialect import Version
 from compressnas.devices.tensorrt import Build
-from compressnas.devices.transport import Transport
+from compressnas.devices.transport import Transport, tracked
 from compressnas.errors import ModelRefused, TargetError
 from compressnas.files import write_whole
 from compressnas.graph.runtime import Feed
 
 OLDEST = (8, 2)
 WARM_UP_MS = 200
+_OUTPUT = re.compile(r'"name" : "(.*)"\s*, "dimensions" : "(.*)"\s*, "values" : \[')
 _SMALLEST = '<ir_version: 7, opset_import: ["": 13]> smallest (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }'
 
 
@@ -46,12 +48,23 @@ def parse_layers(text: str) -> list[tuple[str, float]]:
     return [(name, float(ms)) for name, ms in re.findall(r'"name" : "(.*)", "timeMs".*"averageMs" : ([^, ]+)', text)]
 
 
-def parse_outputs(text: str) -> dict[str, np.ndarray]:
-    found = re.findall(r'"name" : "(.*)"\s*, "dimensions" : "(.*)"\s*, "values" : \[([^\]]*)\]', text)
-    return {
-        name: np.array(values.replace(",", " ").split(), float).reshape([int(n) for n in re.findall(r"\d+", shape)])
-        for name, shape, values in found
-    }
+def parse_outputs(text: str, as_bytes: Collection[str] = ()) -> dict[str, np.ndarray]:
+    """The elements of the outputs named in `as_bytes` may be written as one raw character each."""
+    outputs = {}
+    position = 0
+    while header := _OUTPUT.search(text, position):
+        name = header[1].encode("latin-1").decode(errors="replace")
+        shape = [int(size) for size in re.findall(r"\d+", header[2])]
+        count = prod(shape)
+        raw = re.compile(rf" .(?:, .){{{count - 1}}} \]", re.DOTALL) if name in as_bytes and count else None
+        if raw and (characters := raw.match(text, header.end())):
+            position = characters.end()
+            values = np.frombuffer(characters[0][1:-2:3].encode("latin-1"), np.uint8)
+        else:
+            position = text.index("]", header.end())
+            values = np.array(text[header.end() : position].replace(",", " ").split(), float)
+        outputs[name] = values.reshape(shape)
+    return outputs
 
 
 def _named(values: Mapping[str, object]) -> str:
@@ -61,12 +74,16 @@ def _named(values: Mapping[str, object]) -> str:
 
 
 def _shapes(flag: str, shapes: Mapping[str, Sequence[int]]) -> list[str]:
-    return [f"--{flag}={_named({name: 'x'.join(map(str, own)) for name, own in shapes.items()})}"] * bool(shapes)
+    written = {name: "x".join(map(str, shape)) for name, shape in shapes.items()}
+    return [f"--{flag}={_named(written)}"] if shapes else []
 
 
 class Trtexec:
+    """Builds and runs engines with one call of the program each."""
+
     def __init__(self, transport: Transport) -> None:
-        self._transport, self._target = transport, transport.target
+        self._transport = transport
+        self._target = transport.target
         self._program = f"PATH=$PATH:/usr/src/tensorrt/bin {shlex.quote(self._target.trtexec or 'trtexec')}"
         self.version = parse_version(transport.run(f"{self._program} --help").decode(errors="replace"))
         if self.version < OLDEST:
@@ -80,7 +97,7 @@ class Trtexec:
         return "--skipInference" if self.version >= (8, 6) else "--buildOnly"
 
     def _run(self, flags: Sequence[str], seconds: float | None = None) -> str:
-        script = f"{self._program} {shlex.join(flags)} 2>&1; [ $? != 137 ] || exit 137"
+        script = tracked(f"{self._program} {shlex.join(flags)} 2>&1") + "; [ $? != 137 ] || exit 137"
         log = self._transport.run(script, seconds=seconds).decode(errors="replace")
         if "&&&& PASSED" not in log:
             errors = re.findall(r"\[E\] (?:\[TRT\] )?(.+)", log) or log.strip().splitlines()[-1:]
@@ -97,15 +114,17 @@ class Trtexec:
         flags = ["--onnx=model.onnx", f"--saveEngine={build.name}", "--timingCacheFile=timing.cache", self._only_build]
         if self.version < (8, 5):  # Later versions may use all the memory by default.
             flags.append(f"--workspace={self._target.workspace_mb}")
-        if self.version < (11,):  # Since then, the graph's own types decide.
+        if build.precision == "fp16" and (10,) <= self.version < (11,):
+            flags.append("--stronglyTyped")  # With --fp16, it would also lower the layers that were kept in float32.
+        elif self.version < (11,):  # Since then, the graph's own types decide.
             flags += {"fp32": [], "fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}[build.precision]
         for index, flag in enumerate(("minShapes", "optShapes", "maxShapes")):
-            flags += _shapes(flag, {name: own[index] for name, own in build.profile.items()})
+            flags += _shapes(flag, {name: shapes[index] for name, shapes in build.profile.items()})
         self._run(flags, self._target.build_timeout_s)
         if cache := self._transport.run("cat timing.cache 2>/dev/null || true"):
             write_whole(timing_cache, cache)
 
-    def _infer(self, build: Build, feed: Feed, export: str, flags: Sequence[str], seconds: float = 0) -> str:
+    def _infer(self, build: Build, feed: Feed, export: str, flags: Sequence[str], seconds: float = 0) -> bytes:
         files = {name: f"input{index}" for index, name in enumerate(feed)}
         for name, array in feed.items():
             narrowed = array.dtype == np.int64 and self.version < (10,)
@@ -115,19 +134,21 @@ class Trtexec:
         # 11 changed these defaults. Either way: copies count, the wait spins, and there is no CUDA graph.
         flags += ["--includeDataTransfers", "--noCudaGraph"] if self.version >= (11,) else ["--useSpinWait"]
         self._run(flags, self._target.timeout_s + 2 * seconds)
-        return self._transport.run("cat export.json && rm export.json").decode(errors="replace")
+        return self._transport.run("cat export.json && rm export.json")
 
     def times(self, build: Build, feed: Feed, seconds: float) -> np.ndarray:
         # Its duration is in whole seconds.
         flags = [f"--warmUp={WARM_UP_MS}", f"--duration={round(seconds)}", "--iterations=20"]
-        return parse_times(self._infer(build, feed, "exportTimes", flags, seconds), WARM_UP_MS)
+        return parse_times(self._infer(build, feed, "exportTimes", flags, seconds).decode(), WARM_UP_MS)
 
     def layers(self, build: Build, feed: Feed) -> list[tuple[str, float]]:
         flags = [f"--warmUp={WARM_UP_MS}", "--duration=0", "--iterations=20"]
-        return parse_layers(self._infer(build, feed, "exportProfile", flags))
+        return parse_layers(self._infer(build, feed, "exportProfile", flags).decode(errors="replace"))
 
     def outputs(self, build: Build, feed: Feed) -> dict[str, np.ndarray]:
-        return parse_outputs(self._infer(build, feed, "exportOutput", ["--warmUp=0", "--duration=0", "--iterations=1"]))
+        content = self._infer(build, feed, "exportOutput", ["--warmUp=0", "--duration=0", "--iterations=1"])
+        unsigned = [name for name, dtype in build.outputs.items() if dtype == np.uint8]
+        return parse_outputs(content.decode("latin-1"), as_bytes=unsigned if self.version < (10, 16) else ())
 
     def fetch(self, build: Build) -> bytes:
         return self._transport.run(f"cat {build.name}", seconds=self._transport.transfer_seconds(len(build.model)))

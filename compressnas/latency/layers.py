@@ -30,6 +30,8 @@ class Extent:
 
 @dataclass
 class Layer:
+    """One costly node, with the names of the nodes that are timed with it."""
+
     node: ir.Node
     operation: str  # With kernel, stride and grouping.
     positions_in: int
@@ -42,7 +44,7 @@ class Layer:
     @property
     def kind(self) -> str:
         counts = sorted(Counter(self.fused).items())
-        return self.operation + "".join(f" +{name}" + f"*{count}" * (count > 1) for name, count in counts)
+        return self.operation + "".join(f" +{name}*{count}" if count > 1 else f" +{name}" for name, count in counts)
 
     def signature(self) -> Signature:
         sizes = self.positions_in, self.positions, self.inputs.size, self.outputs.size
@@ -64,14 +66,17 @@ def _weighted(node: ir.Node, seen: Trace) -> Layer:
         name = f"{node.op_type} {attribute(node, 'direction', 'forward')}"
         return Layer(node, name, steps, steps, extent(x, 2), extent(node.inputs[2], 2))
     axis = 1 if node.op_type in CONVOLUTIONS else -1
-    inputs, outputs, name = extent(x, axis), extent(y, axis), "MatMul"
+    name = "MatMul"
+    inputs, outputs = extent(x, axis), extent(y, axis)
     positions_in, positions = prod(seen.shape(x)) // inputs.size, prod(seen.shape(y)) // outputs.size
     if node.op_type in CONVOLUTIONS:
-        kernel, groups = seen.shape(w)[2:], attribute(node, "group", 1)
+        kernel = seen.shape(w)[2:]
+        groups = attribute(node, "group", 1)
         grouping = "" if groups == 1 else " depthwise" if groups == inputs.size else " grouped"
-        grouping += " dilated" * (max(attribute(node, "dilations", [1])) > 1)
+        if max(attribute(node, "dilations", [1])) > 1:
+            grouping += " dilated"
         # A runtime has other kernels for the few channels of an image.
-        if groups == 1 and inputs.size <= 4 and not any(weight(own) is not None for own in ancestors([x])):
+        if groups == 1 and inputs.size <= 4 and not any(weight(earlier) is not None for earlier in ancestors([x])):
             grouping += " stem"
         name = convolution_name(node.op_type, kernel, tuple(attribute(node, "strides", [1] * len(kernel))), grouping)
         if groups > 1:
@@ -128,8 +133,8 @@ def deciding_layers(layers: Sequence[Layer]) -> dict[str, str | None]:
     by_node: dict[str, str | None] = {}
     for layer in layers:
         source = layer.node.inputs[0].producer() if layer.node.inputs else None
-        own = layer.node.name if weight(layer.node) is not None else source and by_node.get(source.name)
-        by_node |= dict.fromkeys(layer.members, own or None)
+        deciding = layer.node.name if weight(layer.node) is not None else source and by_node.get(source.name)
+        by_node |= dict.fromkeys(layer.members, deciding or None)
     return {layer.node.name: by_node[layer.node.name] for layer in layers}
 
 

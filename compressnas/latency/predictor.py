@@ -12,9 +12,11 @@ import numpy as np
 from compressnas.graph.nodes import RECURRENT
 from compressnas.latency.table import Signature, Table
 
-TERMS, WRITTEN = 7, 2
+TERMS = 7
+WRITTEN = 2  # The term that counts the output's elements.
 VECTOR = 16  # The channels beyond a multiple of this take a slower path in many kernels, above all in int8.
-NEIGHBOURS, COST_ENTRIES = 60, 8
+NEIGHBOURS = 60
+COST_ENTRIES = 8
 NEAR, MISALIGNED = 1.0, 6.0  # Distances, in squared logarithms of the sizes.
 MAX_EXTRAPOLATION = 12  # In work, beyond the measured range of a kind. Further out, a layer is not covered.
 _SUBSETS = np.array(list(np.ndindex(*[2] * TERMS)), bool)
@@ -54,6 +56,8 @@ def _parts(kind: str) -> tuple[str, tuple[str, ...]]:
 
 
 class Predictor:
+    """Gives any layer's time from the entries of one table."""
+
     def __init__(self, table: Table) -> None:
         self.table = table
         grouped = defaultdict(list)
@@ -79,21 +83,23 @@ class Predictor:
         """Widths that are off the step can fall to other, far slower kernels."""
         if not kind.startswith("Conv") or "stem" in kind:
             return np.zeros(len(sizes))
-        step, (inputs, outputs) = self.steps(kind)[1], sizes[:, 2:].T
+        step = self.steps(kind)[1]
+        inputs, outputs = sizes[:, 2:].T
         width = outputs if "depthwise" in kind else inputs
         return (width % step > 0) * 1.0 + (width % min(step, 4) > 0)
 
     def _fit(self, signature: Signature) -> tuple[np.ndarray, float] | None:
         """From the entries of this very kind: the coefficients, and the distance to the nearest entry."""
-        kind, own = signature.kind, np.array([signature[2:]], float)
+        kind = signature.kind
+        wanted = np.array([signature[2:]], float)
         rows = self._rows.get((kind, signature.precision))
         if rows is None:
             return None
-        work, own_work = rows[:, 1:4].prod(axis=1), own[0, 1:].prod()
-        if not work.min() / MAX_EXTRAPOLATION <= own_work <= work.max() * MAX_EXTRAPOLATION:
+        work = rows[:, 1:4].prod(axis=1)
+        if not work.min() / MAX_EXTRAPOLATION <= wanted[0, 1:].prod() <= work.max() * MAX_EXTRAPOLATION:
             return None
-        distance = np.square(np.log(rows[:, 1:4] / own[:, 1:])) @ [4.0, 1.0, 1.0]
-        distance += MISALIGNED * np.abs(self._alignment(kind, rows[:, :4]) - self._alignment(kind, own))
+        distance = np.square(np.log(rows[:, 1:4] / wanted[:, 1:])) @ [4.0, 1.0, 1.0]
+        distance += MISALIGNED * np.abs(self._alignment(kind, rows[:, :4]) - self._alignment(kind, wanted))
         nearest = np.argsort(distance, kind="stable")[:NEIGHBOURS]
         sizes, ms, distance = rows[nearest, :4], rows[nearest, 4], distance[nearest]
         weights = (
@@ -109,9 +115,9 @@ class Predictor:
     def _fused_cost(self, fused: tuple[str, ...], precision: str) -> float | None:
         """What these operators add for each element, from the layers that were measured with and without them."""
         costs = []
-        for (kind, own), rows in self._rows.items():
+        for (kind, measured_precision), rows in self._rows.items():
             operation, theirs = _parts(kind)
-            if (theirs, own) != (fused, precision):
+            if (theirs, measured_precision) != (fused, precision):
                 continue
             written = self._terms(kind, rows[:, :4])[:, WRITTEN]
             for index in np.argsort(rows[:, 4] / written)[:COST_ENTRIES]:  # Where they are the largest share.
@@ -121,9 +127,10 @@ class Predictor:
                     costs.append((rows[index, 4] / written[index], (rows[index, 4] - bare_ms) / written[index]))
         if costs:
             return max(float(np.median([cost for _, cost in sorted(costs)[: 2 * COST_ENTRIES]])), 0)
-        for index in range(len(fused) * (len(fused) > 1)):
+        for index in range(len(fused)) if len(fused) > 1 else ():
             parts = [
-                self._fused_ms(own, precision) for own in (fused[index : index + 1], fused[:index] + fused[index + 1 :])
+                self._fused_ms(part, precision)
+                for part in (fused[index : index + 1], fused[:index] + fused[index + 1 :])
             ]
             if None not in parts:
                 return sum(filter(None, parts))
@@ -133,7 +140,8 @@ class Predictor:
 
     def _coefficients(self, signature: Signature) -> np.ndarray | None:
         """The coefficients of `terms` around a signature; None where the table does not cover it."""
-        found, (operation, fused) = self._fit(signature), _parts(signature.kind)
+        found = self._fit(signature)
+        operation, fused = _parts(signature.kind)
         if fused and (found is None or found[1] > NEAR):
             bare = self._fit(signature._replace(kind=operation))
             cost = self._fused_ms(fused, signature.precision) if bare and (not found or bare[1] < found[1]) else None

@@ -2,8 +2,10 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import islice
+from math import prod
 
 import numpy as np
 import onnx
@@ -16,13 +18,14 @@ from compressnas.graph.runtime import Feed
 from compressnas.graph.storage import to_bytes
 from compressnas.latency.layers import Layer
 from compressnas.latency.table import Signature, Table, TableFile
-from compressnas.latency.timing import quiet_rounds
+from compressnas.latency.timing import median_ms
 
 CANDIDATE_STEPS = (1, 2, 4, 8, 16, 32)
-STEP_TOLERANCE, NOTICED_DRIFT = 1.1, 1.12
+STEP_TOLERANCE = 1.1
+NOTICED_DRIFT = 1.12
 RETAKING_SECONDS = 0.8
 _TAG = re.compile(r"@(\d+)@")
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "ReorderInput", "ReorderOutput")
+_WINDOW = re.compile(r"Conv\w* ([\dx]+)/")
 
 Taken = tuple[list[tuple[Signature, float]], float]  # The layers' times, and the reference's beside them.
 
@@ -41,44 +44,71 @@ def tag_layers(model: ir.Model, layer_of: dict[str, int]) -> None:
             node.name = tag(node.name, layer_of[node.name])
 
 
-def layer_times(kernels: Sequence[Kernel], converted: Sequence[bool]) -> np.ndarray:
-    """Each layer's share of a run. A conversion is charged to the neighbour that made it necessary."""
-    found = [None if k.operator in _CONVERSIONS else _TAG.search(k.name) for k in kernels]
-    owners = [int(match[1]) if match else None for match in found]
-    following, upcoming = [], None
-    for owner in reversed(owners):
-        upcoming = upcoming if owner is None else owner
-        following.append(upcoming)
+def _named_layers(kernel: Kernel) -> list[int]:
+    return [] if kernel.conversion else sorted({int(layer) for layer in _TAG.findall(kernel.name)})
+
+
+def _layers_of_kernels(kernels: Sequence[Kernel], converted: Sequence[bool]) -> Iterator[list[int]]:
+    """For each kernel, the layers that pay for it."""
+    named = [_named_layers(kernel) for kernel in kernels]
+    unnamed = set(range(len(converted))).difference(*named)
+    before = None
+    for index, (kernel, layers) in enumerate(zip(kernels, named, strict=True)):
+        after = next((later[0] for later in islice(named, index + 1, None) if later), None)
+        covered = set(layers)
+        if kernel.region:  # It also holds the layers around it that no kernel names.
+            neighbours = [-1 if before is None else before, len(converted) if after is None else after]
+            ends = layers if len(layers) > 1 else layers + neighbours
+            covered |= unnamed.intersection(range(min(ends), max(ends)))
+        if covered:
+            yield sorted(covered)
+        elif before is None or after is None:
+            yield [before or after or 0]
+        else:  # A conversion is charged to the neighbour that made it necessary.
+            forward = (converted[after] or kernel.serves_next) and not converted[before]
+            yield [after if forward else before]
+        if layers:
+            before = layers[-1]
+
+
+def layer_times(kernels: Sequence[Kernel], converted: Sequence[bool], work: Sequence[float] = ()) -> np.ndarray:
+    """Each layer's share of a run. A kernel of several layers is shared out by their `work`, or else evenly."""
+    weights = np.array(work, float) if work else np.ones(len(converted))
     times = np.zeros(len(converted))
-    previous = None
-    for kernel, owner, after in zip(kernels, owners, reversed(following), strict=True):
-        previous = previous if owner is None else owner
-        forward = after is not None and (converted[after] or kernel.operator == "ReorderInput")
-        charged = after if previous is None or (forward and not converted[previous]) else previous
-        times[charged or 0] += kernel.ms
+    for kernel, layers in zip(kernels, _layers_of_kernels(kernels, converted), strict=True):
+        times[layers] += kernel.ms * weights[layers] / weights[layers].sum()
     return times
+
+
+def _work(signature: Signature) -> float:
+    """A layer's multiplications, or its elements if it has no weights."""
+    window = _WINDOW.match(signature.kind)
+    taps = prod(map(int, window[1].split("x"))) if window else 1
+    return float(taps * signature.positions * signature.inputs * signature.outputs)
 
 
 def profile_variant(device: Device, job: Job, signatures: Sequence[Signature], converted: Sequence[bool]) -> Taken:
     """The layers' times sum to the end-to-end time."""
     kernels, taken = device.profile(job, reference())
-    total, reference_ms = (np.median(quiet_rounds(own[:, None])) for own in taken)
-    times = layer_times(kernels, converted)
-    return list(zip(signatures, (times * total / max(times.sum(), 1e-9)).tolist(), strict=True)), float(reference_ms)
+    total_ms, reference_ms = (float(median_ms(rounds)[0]) for rounds in taken)
+    times = layer_times(kernels, converted, [_work(signature) for signature in signatures])
+    return list(zip(signatures, (times * total_ms / max(times.sum(), 1e-9)).tolist(), strict=True)), reference_ms
 
 
 def profile_model(device: Device, model: ir.Model, layers: Sequence[Layer], feed: Feed) -> Taken:
     """`profile_variant` for a canonical model as it is."""
     model = nodes.copy(model)
     tag_layers(model, {name: index for index, layer in enumerate(layers) for name in layer.members})
-    return profile_variant(device, (to_bytes(model), feed), [own.signature() for own in layers], [False] * len(layers))
+    signatures = [layer.signature() for layer in layers]
+    return profile_variant(device, (to_bytes(model), feed), signatures, [False] * len(layers))
 
 
 def undisturbed(take: Callable[[], Taken], table: Table) -> Taken:
     """Take again for a while if the reference shows that something slows the device, which is seldom for long."""
-    deadline, best = time.monotonic() + RETAKING_SECONDS, take()
+    deadline = time.monotonic() + RETAKING_SECONDS
+    best = take()
     while best[1] > NOTICED_DRIFT * (table.reference_ms or np.inf) and time.monotonic() < deadline:
-        best = min(best, take(), key=lambda own: own[1])
+        best = min(best, take(), key=lambda taken: taken[1])
     return best
 
 
@@ -89,7 +119,8 @@ def record(table: Table, measured: Sequence[tuple[Signature, float]], reference_
     """
     drift = reference_ms / (table.reference_ms or reference_ms)
     if table.reference_ms is None or drift < 1 / NOTICED_DRIFT:
-        table.entries, table.reference_ms = [entry.scaled(drift) for entry in table.entries], reference_ms
+        table.entries = [entry.scaled(drift) for entry in table.entries]
+        table.reference_ms = reference_ms
     measured = [(signature, ms / drift if drift > NOTICED_DRIFT else ms) for signature, ms in measured]
     table.add(measured)
     return sum(ms for _, ms in measured)
@@ -110,7 +141,8 @@ def _add_stack(add: Builder, family: str, width: int) -> str:
 
 @cache
 def stacks(family: str, *widths: int) -> Job:
-    add, outputs = Builder(), []
+    add = Builder()
+    outputs = []
     for index, width in enumerate(widths):
         add.prefix = tag("", index)
         outputs.append(_add_stack(add, family, width))
@@ -124,7 +156,7 @@ def reference() -> Job:
 def time_widths(device: Device, family: str, widths: Sequence[int]) -> np.ndarray:
     if device.capabilities.slow_builds:  # Side by side in one model, for the sake of one build.
         return layer_times(device.profile(stacks(family, *widths), reference())[0], [False] * len(widths))
-    return np.median(quiet_rounds(device.time([stacks(family, own) for own in widths], 0.04 * len(widths))), axis=0)
+    return median_ms(device.time([stacks(family, width) for width in widths], 0.04 * len(widths)))
 
 
 def measure_width_step(device: Device, family: str) -> int:

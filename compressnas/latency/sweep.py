@@ -18,12 +18,16 @@ STEMS = ((3, 2), (3, 2), (3, 2), (7, 2), (7, 2), (3, 1), (4, 4), (5, 2), (5, 1),
 
 @dataclass(frozen=True)
 class Map:
+    """A square feature map in a network that is being drafted."""
+
     name: str
     channels: int
     side: int
 
 
 class Draft:
+    """A random network under construction, with the layers that its blocks are made of."""
+
     def __init__(self, seed: int, batch: int) -> None:
         self.batch = batch
         self._random = np.random.default_rng(seed)
@@ -44,7 +48,8 @@ class Draft:
         return max(int(wanted / self.step + 0.5), 1) * self.step
 
     def activate(self, x: str, kind: str | None = None) -> str:
-        add, kind = self.add, kind or self.activation
+        add = self.add
+        kind = kind or self.activation
         if kind == "SiLU":
             return add("Mul", x, add("Sigmoid", x))
         if kind == "GELU" and self._opset >= 20:
@@ -167,7 +172,8 @@ def _inception(net: Draft, x: Map, width: int, stride: int) -> Map:
 
 
 def _shuffle(net: Draft, x: Map, width: int, stride: int) -> Map:
-    add, half = net.add, x.channels // 2
+    add = net.add
+    half = x.channels // 2
     if stride > 1:
         half = net.width(width / 2) + net.pick((0, 0, 2, 4))
         left, right = net.conv(net.conv(x, x.channels, 3, 2, x.channels, False), half), x
@@ -201,7 +207,8 @@ BLOCKS += (_fused, _separable, _dense, _inception, _shuffle, _convnext)
 
 
 def _classifier(net: Draft) -> list[str]:
-    add, block = net.add, net.pick(BLOCKS)
+    add = net.add
+    block = net.pick(BLOCKS)
     side = net.pick((224, 224, 224, 224, 224, 256, 160, 128, 64, 32))
     x = Map(add.input(filler(net.batch, 3, side, side, fan=1)), 3, side)
     if net.chance(0.15):
@@ -212,7 +219,8 @@ def _classifier(net: Draft) -> list[str]:
     k, stride = net.pick(STEMS) if side > 64 else (3, 1)
     x = net.conv(x, net.width(32, 2.5) if stride > 1 or side < 100 else net.width(16, 1.5), k, stride)
     x = net.pool(x, "MaxPool", 3, 2) if k == 7 and stride > 1 else x
-    scale, ends = net.pick((0.35, 0.5, 0.7, 1, 1, 1.4)), []
+    scale = net.pick((0.35, 0.5, 0.7, 1, 1, 1.4))
+    ends = []
     for stage in range(6):
         for repeat in range(net.pick((1, 2, 2, 3)) if x.side < 100 else 1):
             stride = 2 if repeat == 0 and (stage > 0 or x.side > 120) else 1
@@ -224,16 +232,25 @@ def _classifier(net: Draft) -> list[str]:
             break
     x = net.conv(x, net.width(1200, 1.7)) if net.chance(0.5) else x
     pooled = add("GlobalAveragePool", x.name) if net.chance(0.8) else net.mean(x.name, [2, 3], 0)
-    y, inputs = add("Flatten", pooled), x.channels
-    hidden = [4096, 4096] if net.chance(0.03) else [net.width(1000, 2)] * net.chance(0.3)
+    y = add("Flatten", pooled)
+    inputs = x.channels
+    if net.chance(0.03):
+        hidden = [4096, 4096]
+    else:
+        hidden_width = net.width(1000, 2)
+        hidden = [hidden_width] if net.chance(0.3) else []
     for outputs in (*hidden, net.pick((10, 100, 1000, 1000))):
-        y, inputs = add("Gemm", y, filler(outputs, inputs), filler(outputs, fan=100), transB=1), outputs
+        y = add("Gemm", y, filler(outputs, inputs), filler(outputs, fan=100), transB=1)
+        inputs = outputs
     return [add("Softmax", y) if net.chance(0.2) else y, *ends]
 
 
 def _transformer(net: Draft) -> list[str]:
-    add, heads, patch = net.add, net.pick((2, 3, 4, 6, 12)), net.pick((16, 16, 32))
-    width, image = 64 * heads, Map(add.input(filler(net.batch, 3, 224, 224, fan=1)), 3, 224)
+    add = net.add
+    heads = net.pick((2, 3, 4, 6, 12))
+    patch = net.pick((16, 16, 32))
+    width = 64 * heads
+    image = Map(add.input(filler(net.batch, 3, 224, 224, fan=1)), 3, 224)
     patches = add("Conv", image.name, filler(width, 3, patch, patch), strides=[patch] * 2)
     x = add("Transpose", add("Reshape", patches, [0, width, -1]), perm=[0, 2, 1])
     x = add("Add", add("Concat", filler(net.batch, 1, width), x, axis=1), filler(1, 1, width))
@@ -249,30 +266,38 @@ def _transformer(net: Draft) -> list[str]:
 
 
 def _recurrent(net: Draft) -> list[str]:
-    add, steps, width = net.add, net.pick((1, 16, 32, 64, 128)), net.width(96, 4)
+    add = net.add
+    steps = net.pick((1, 16, 32, 64, 128))
+    width = net.width(96, 4)
     x = add(
         "Transpose",
         add("Gather", filler(100, width, fan=1), add.input(np.ones((net.batch, steps), np.int64))),
         perm=[1, 0, 2],
     )
-    kind, count = net.pick(("LSTM", "LSTM", "GRU")), net.pick((1, 1, 2))
+    kind = net.pick(("LSTM", "LSTM", "GRU"))
+    count = net.pick((1, 1, 2))
     for _ in range(3):
         size = net.width(160, 3.5)
         gates = size * (4 if kind == "LSTM" else 3)
         weights = filler(count, gates, width, fan=width), filler(count, gates, size, fan=size), filler(count, 2 * gates)
         y = add(kind, x, *weights, hidden_size=size, direction="bidirectional" if count > 1 else "forward")
-        x, width = add("Reshape", add("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, -1]), size * count
+        x = add("Reshape", add("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, -1])
+        width = size * count
     return [net.dense(x, width, net.width(200, 5))]
 
 
 def _oddments(net: Draft) -> list[str]:
     """The rarer layers, each after a small convolution."""
-    add, side = net.add, net.pick((7, 14, 28, 56))
+    add = net.add
+    side = net.pick((7, 14, 28, 56))
     width = 8 * net.width(400 / side, 2)
-    x, ones = Map(add.input(filler(net.batch, 16, side, side, fan=1)), 16, side), np.ones(width, np.float32)
-    pools = [(kind, *own) for kind in ("AveragePool", "MaxPool") for own in ((1, 1), (2, 2), (3, 2), (2, 1), (5, 1))]
-    makers: list[Callable[[Map], str]] = [partial(lambda own, y: net.pool(y, *own).name, own) for own in pools]
-    makers += [partial(lambda own, y: net.activate(y.name, own), own) for own in (*RARE_ACTIVATIONS, "SiLU")]
+    x = Map(add.input(filler(net.batch, 16, side, side, fan=1)), 16, side)
+    ones = np.ones(width, np.float32)
+    pools = [
+        (kind, *window) for kind in ("AveragePool", "MaxPool") for window in ((1, 1), (2, 2), (3, 2), (2, 1), (5, 1))
+    ]
+    makers: list[Callable[[Map], str]] = [partial(lambda pool, y: net.pool(y, *pool).name, pool) for pool in pools]
+    makers += [partial(lambda kind, y: net.activate(y.name, kind), kind) for kind in (*RARE_ACTIVATIONS, "SiLU")]
     makers += [
         lambda y: add("Add", *add.several(2, "Split", y.name, [width // 2] * 2, axis=1)[::-1]),
         lambda y: add("Concat", *add.several(2, "Split", y.name, [width // 2] * 2, axis=1)[::-1], axis=1),

@@ -24,11 +24,14 @@ from compressnas.errors import InputError
 from compressnas.files import cache_folder, content_key, read_small, shipped_folder, trim, write_whole
 
 MAX_TABLE_BYTES = 100_000_000
-MAX_CACHED_ENTRIES, MAX_CACHED_BYTES = 500_000, 500e6  # In one cached table, and in all of them.
+MAX_CACHED_ENTRIES = 500_000  # In one cached table.
+MAX_CACHED_BYTES = 500e6  # In all of them.
 PositiveInt = Annotated[int, Field(gt=0, lt=2**40)]
 
 
 class Signature(NamedTuple):
+    """What a layer's time depends on: its kind, its precision and its sizes."""
+
     kind: str
     precision: str
     positions_in: PositiveInt  # Pixels or time steps, times the batch size.
@@ -38,6 +41,8 @@ class Signature(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """The pooled measurements of one signature."""
+
     signature: Signature
     ms: NonNegativeFloat
     spread_ms: NonNegativeFloat  # The standard deviation of its measurements.
@@ -82,17 +87,18 @@ class Table(BaseModel):
         self.reference_ms = self.reference_ms or other.reference_ms
         scale = self.reference_ms / other.reference_ms if self.reference_ms and other.reference_ms else 1
         known = set(self.entries)  # Merging a table twice must not count its measurements twice.
-        self._pool(own for entry in other.entries if (own := entry.scaled(scale)) not in known)
-        self.width_steps, self.staircase = other.width_steps | self.width_steps, self.staircase or other.staircase
+        self._pool(scaled for entry in other.entries if (scaled := entry.scaled(scale)) not in known)
+        self.width_steps = other.width_steps | self.width_steps
+        self.staircase = self.staircase or other.staircase
         self.variants |= {key: max(count, self.variants.get(key, 0)) for key, count in other.variants.items()}
 
     def _pool(self, entries: Iterable[Entry]) -> None:
         known = {entry.signature: entry for entry in self.entries}
-        for signature, ms, own_spread, added in entries:
+        for signature, ms, added_spread, added in entries:
             _, mean, spread, count = known.get(signature, (signature, ms, 0.0, 0))
             total = count + added
             pooled = mean + (ms - mean) * added / total
-            variance = (count * spread**2 + added * (own_spread**2 + (ms - mean) * (ms - pooled))) / total
+            variance = (count * spread**2 + added * (added_spread**2 + (ms - mean) * (ms - pooled))) / total
             known[signature] = Entry(signature, round(pooled, 6), round(abs(variance) ** 0.5, 6), total)
         self.entries = list(known.values())
 
@@ -154,7 +160,8 @@ class TableFile:
         try:
             if failure is None:
                 if self._cached and len(self.table.entries) > MAX_CACHED_ENTRIES:
-                    self.table.entries, self.table.variants = self.table.entries[-MAX_CACHED_ENTRIES // 2 :], {}
+                    self.table.entries = self.table.entries[-MAX_CACHED_ENTRIES // 2 :]
+                    self.table.variants = {}
                 write_table(self.table, self.path)
                 self._seen = self._stamp()
                 trim(cache_folder("tables"), MAX_CACHED_BYTES)

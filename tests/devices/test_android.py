@@ -1,6 +1,7 @@
 import hashlib
 import os
 import struct
+import subprocess
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from compressnas.devices import native
 from compressnas.devices.board import Board, State
 from compressnas.devices.opening import open_device
 from compressnas.devices.targets import Target
+from compressnas.latency import profiling
 from compressnas.latency.table import read_table
 
 LIBRARY = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"), None)
@@ -51,12 +53,12 @@ def test_the_runner_gives_outputs_times_and_a_table(phone, digits, tmp_path):
             np.testing.assert_allclose(device.load(model, feed)(feed)[0], run_here(model)(feed)[0], atol=1e-5)
         with pytest.raises(TargetError, match="could not load"):
             device.load(b"nonsense", feed)(feed)
-        rounds = device.time([(model, feed)] * 2, 0.05)
+        rounds = device.time([(model, feed)] * 2, 0.05).wall_ms
         assert rounds.shape[1] == 2 and (rounds > 0).all()
     table = compressnas.profile(
         digits / "model.onnx", target=address, ort_library=LIBRARY, levers="depth", out=tmp_path / "table.json"
     )
-    assert sum(own.ms > 0 for own in read_table(table).entries) >= 5
+    assert sum(entry.ms > 0 for entry in read_table(table).entries) >= 5
     assert not Path(folder).exists()
 
 
@@ -70,11 +72,28 @@ def test_the_library_may_come_in_an_archive(phone, tmp_path):
 
 @pytest.mark.parametrize(
     ("address", "cause"),
-    [("adb://nosuch", "not found.*adb devices"), ("adb://?provider=XnnpackExecutionProvider", "XNNPACK")],
+    [
+        ("adb://nosuch", "not found.*adb devices"),
+        ("adb://?provider=XnnpackExecutionProvider", "XNNPACK"),
+        ("adb://?provider=NnapiExecutionProvider", "without NNAPI; use the CPU"),
+    ],
 )
 def test_a_missing_phone_or_provider_is_named(phone, digits, address, cause):
     with pytest.raises(TargetError, match=cause):
         compressnas.measure(digits / "model.onnx", target=address, ort_library=LIBRARY)
+
+
+def test_nnapi_is_added_by_its_function(phone, tmp_path):
+    """The library is ONNX Runtime with that function added, which leaves a mark."""
+    source = "int creat(const char *, int); void *OrtSessionOptionsAppendExecutionProvider_Nnapi(void *options) "
+    (tmp_path / "nnapi.c").write_text(f'{source}{{ if (options) creat("{tmp_path}/called", 0600); return 0; }}')
+    (tmp_path / "libonnxruntime.so.1").symlink_to(LIBRARY)
+    linked = ["-Wl,--no-as-needed", LIBRARY, f"-Wl,-rpath,{tmp_path}"]
+    subprocess.run(["cc", "-shared", "-fPIC", "nnapi.c", *linked, "-o", "nnapi.so"], cwd=tmp_path, check=True)
+    model, feed = profiling.reference()
+    with open_device("adb://?provider=NnapiExecutionProvider", ort_library=tmp_path / "nnapi.so") as device:
+        np.testing.assert_allclose(device.load(model, feed)(feed)[0], run_here(model)(feed)[0], atol=1e-4)
+    assert (tmp_path / "called").exists()
 
 
 def test_an_unauthorised_phone_says_what_to_do(tmp_path, monkeypatch):

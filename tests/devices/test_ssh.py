@@ -2,7 +2,9 @@ import contextlib
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -62,7 +64,11 @@ def test_what_is_missing_is_named(board, options, cause):
     [
         ("python3", "exec cat >/dev/null 3>&1", "did not answer in 1 s"),
         ("python3", "kill -9 $$", "lack of memory"),
-        ("python3", f'exec {sys.executable} -S -I "$@"', "pip install onnxruntime"),
+        (
+            "python3",
+            f'exec {sys.executable} -S -I "$@"',
+            r"-m venv ~/venv && ~/venv/bin/pip install onnxruntime.*\?python=~/venv/bin/python",
+        ),
         ("mktemp", "echo x >/dev/full; /bin/cp /etc/passwd /dev/full", "No space left.*free some"),
     ],
 )
@@ -85,7 +91,7 @@ def test_a_lost_connection_is_exit_4_and_the_next_run_resumes(board, digits, tmp
     before = read_table(table)
     compressnas.profile(digits / "model.onnx", levers="width", out=table, target=board.address())
     after = read_table(table)
-    assert {own.signature for own in before.entries} < {own.signature for own in after.entries}
+    assert {entry.signature for entry in before.entries} < {entry.signature for entry in after.entries}
     assert board.left_nothing()
 
 
@@ -100,6 +106,45 @@ def test_throttling_is_waited_out_and_retaken(board, monkeypatch):
     rigs.script(board.bin / "vcgencmd", "echo throttled=0x1")
     with open_device(board.address(cooling_timeout_s=0.1)) as device, pytest.raises(TargetError, match="under-voltage"):
         device.time([profiling.reference()], 0.01)
+
+
+def test_over_current_is_counted_and_warned_of_once(caplog):
+    counts = iter(range(0, 100, 3))
+    transport = SimpleNamespace(name="orin", target=read_target("ssh://orin/jetson-orin"))
+    transport.run = lambda script: f"over_current={next(counts)}\nover_current=7\n".encode()
+    jetson = boards.Board(transport)
+    takes = iter(["first", "second"])
+    assert [jetson.steadily(takes.__next__) for _ in range(2)] == ["first", "second"]
+    assert jetson.state.record() == {"over_current_events": 6}
+    assert caplog.text.count("orin slows down against over-current") == 1
+
+
+def test_ctrl_c_at_the_terminal_leaves_the_connection_working(board):
+    """A terminal signals the whole process group. Here it does so in the middle of a timing."""
+    script = f"""import os, signal, threading
+from compressnas.devices.opening import open_device
+from compressnas.latency.profiling import reference
+signal.signal(signal.SIGINT, signal.default_int_handler)
+model, feed = reference()
+with open_device({board.address()!r}) as device:
+    before = device.load(model, feed)(feed)[0]
+    try:
+        threading.Timer(0.2, os.killpg, (0, signal.SIGINT)).start()
+        while True:
+            device.time([(model, feed)], 0.4)
+    except KeyboardInterrupt:
+        print((device.load(model, feed)(feed)[0] == before).all(), device.time([(model, feed)], 0).wall_ms.shape)"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, process_group=0, timeout=60)
+    assert done.stdout == "True (3, 1)\n", done.stderr
+    assert board.left_nothing()
+
+
+@pytest.mark.parametrize("address", ["ssh://board", "adb://phone"])
+def test_a_host_without_sh_is_pointed_to_wsl(address, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(TargetError, match="inside WSL"):
+        compressnas.targets(address)
+    assert compressnas.targets("local")[0]["needs"] is None
 
 
 def test_state_files_are_read():
@@ -157,3 +202,9 @@ def test_a_target_file_as_a_windows_editor_saves_it(tmp_path):
         b'\xef\xbb\xbfdescription = "Mine"\r\nruntime = "onnxruntime"\r\nthreads = 2\r\n'
     )
     assert read_target(tmp_path / "mine.toml").threads == 2
+
+
+def test_a_target_file_with_every_key_of_the_first_release_opens_whole():
+    path = Path(__file__).with_name("released") / "target.toml"
+    written = tomllib.loads(path.read_text())
+    assert written.items() <= read_target(path).model_dump().items() and len(written) == 21

@@ -18,4 +18,4 @@ def test_only_a_cached_table_forgets_its_oldest_entries(tmp_path, monkeypatch):
     for path, kept in ((None, range(6, 10)), (tmp_path / "mine.json", range(1, 10))):
         with (file := TableFile(identity, path)) as table:
             table.add((Signature("Gemm", "float", 1, 1, 1, width), 1.0) for width in range(1, 10))
-        assert [own.signature.outputs for own in read_table(file.path).entries] == list(kept)
+        assert [entry.signature.outputs for entry in read_table(file.path).entries] == list(kept)

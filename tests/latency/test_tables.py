@@ -1,23 +1,25 @@
 """Whole tables through the commands. Nothing here depends on how fast this machine is."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from graphs import PATTERNS
-from scripted import IDENTITY, Scripted, conv
+from scripted import IDENTITY, conv
 
 import compressnas
 from compressnas import InputError
 from compressnas.compression.profiling import _variant, plan_layers
 from compressnas.core.model import load_model
 from compressnas.core.prediction import _as_lowered
-from compressnas.latency import timing
+from compressnas.devices.opening import open_device
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.sweep import network
-from compressnas.latency.table import Table, read_table, write_table
+from compressnas.latency.table import Table, TableFile, read_table, write_table
 
 FIRST_RELEASE = """{"format": 1, "identity": {"device": "CPU", "runtime": "onnxruntime 1.32.0", "threads": 1},
 "reference_ms": 0.2, "width_steps": {"convolution": 8, "matrix": 16}, "variants": {"781b": 46},
@@ -31,7 +33,47 @@ def test_a_table_of_the_first_release_opens_whole(tmp_path, content):
     (tmp_path / "old.json").write_bytes(content)
     write_table(read_table(tmp_path / "old.json"), tmp_path / "new.json")
     old, new = json.loads(FIRST_RELEASE), json.loads((tmp_path / "new.json").read_text())
-    assert all(new[key] == own or own.items() <= new[key].items() for key, own in old.items())
+    assert all(new[key] == value or value.items() <= new[key].items() for key, value in old.items())
+
+
+def test_a_table_written_by_the_first_release_keeps_everything_and_gains_capabilities(tmp_path):
+    path = Path(__file__).with_name("released") / "table.json"
+    write_table(read_table(path), tmp_path / "new.json")
+    new = json.loads((tmp_path / "new.json").read_text())
+    implied = {"precisions": ["int8"], "int8_form": "asymmetric", "slow_builds": False}
+    assert new == json.loads(path.read_text()) | {"capabilities": implied}
+    assert read_table(tmp_path / "new.json").capabilities.saturates is None
+
+
+@pytest.mark.parametrize(
+    ("device", "runtime", "expected"),
+    [
+        ("Raspberry Pi 5 (aarch64, 1a2b3c)", "onnxruntime 1.20.0", (("int8", "fp16"), "asymmetric", False, False)),
+        ("Xeon (x86_64, 1a2b3c)", "onnxruntime 1.20.0 CUDAExecutionProvider", (("fp16",), "asymmetric", None, False)),
+        ("Orin in Jetson (aarch64, 1a2b3c)", "tensorrt 10.3.0", (("fp16", "int8"), "symmetric", False, True)),
+    ],
+)
+def test_an_identity_implies_capabilities(device, runtime, expected):
+    table = Table.model_validate({"identity": {"device": device, "runtime": runtime, "threads": 1}})
+    assert tuple(table.capabilities.model_dump().values()) == expected
+
+
+def test_a_table_keeps_its_devices_capabilities_also_through_a_merge(tmp_path):
+    with open_device("local") as device:
+        with TableFile.for_device(device, tmp_path / "new.json") as table:
+            table.add([(conv(8, 8), 1.0)])
+        write_table(Table(identity=device.identity, entries=table.entries), tmp_path / "old.json")
+        merged = compressnas.profile(merge=[tmp_path / "old.json", tmp_path / "new.json"], out=tmp_path / "all.json")
+        assert read_table(merged).capabilities == device.capabilities
+        assert device.capabilities.saturates is not None
+
+
+def test_measure_and_predict_load_neither_torch_nor_scipy(digits):
+    script = f"""import sys, compressnas
+compressnas.predict({str(digits / "model.onnx")!r}, table="amd-epyc-zen3"), compressnas.measure
+import compressnas.devices.onnx_runtime
+assert not sys.modules.keys() & {{"torch", "scipy", "openvino"}}"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_sweep_resumes_and_plots(command):
@@ -55,7 +97,7 @@ def test_merging_pools_measurements_once(tmp_path):
         table.add((conv(8, 8), ms) for ms in times)
         write_table(table, tmp_path / f"{name}.json")
     merged = compressnas.profile(
-        merge=[tmp_path / own for own in ("a.json", "a.json", "b.json")], out=tmp_path / "c.json"
+        merge=[tmp_path / name for name in ("a.json", "a.json", "b.json")], out=tmp_path / "c.json"
     )
     assert read_table(merged).entries == [(conv(8, 8), 3, pytest.approx(np.std([1, 3, 2, 6]), abs=1e-5), 4)]
     write_table(Table(identity=IDENTITY.model_copy(update={"power_mode": "MAXN"})), tmp_path / "d.json")
@@ -83,12 +125,9 @@ def test_a_file_in_a_low_precision_has_the_layers_of_its_plan(name, precision, n
     layers = plan_layers(loaded, ["width", "precision"], Table(identity=IDENTITY), precision)
     plan = _variant(layers.plans, number)
     lowered = load_model(onnx.load_from_string(layers.plans.skeleton(plan)), shapes=loaded.shapes)
-    assert sorted(own for _, own in _as_lowered(lowered)) == sorted(own for _, own in layers.listing(plan))
-
-
-def test_a_tail_keeps_the_slow_runs(random):
-    device = Scripted(lambda jobs: np.where(random.random((100, 1)) < 0.04, 9.0, 1.0))
-    assert (timing.tail(device, b"", {}, 99).value, timing.measure(device, b"", {}).value) == (9, 1)
+    assert sorted(signature for _, signature in _as_lowered(lowered)) == sorted(
+        signature for _, signature in layers.listing(plan)
+    )
 
 
 def test_batch_and_percentile(command):

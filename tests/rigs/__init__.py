@@ -52,10 +52,12 @@ def running(command, **options):
 
 
 class Rig:
-    """`bin` leads the device's PATH, and `tmp` is its temporary folder, with an awkward name."""
+    """A stand-in device, where `bin` leads the PATH, and `tmp` is its temporary folder, with an awkward name."""
 
     def __init__(self, folder):
-        self.folder, self.bin, self.tmp = folder, folder / "bin", folder / "it's $(a) folder"
+        self.folder = folder
+        self.bin = folder / "bin"
+        self.tmp = folder / "it's $(a) folder"
         self.bin.mkdir()
         self.tmp.mkdir()
         self.environment = {"PATH": f"{self.bin}:{Path(sys.executable).parent}:/usr/bin:/bin", "TMPDIR": str(self.tmp)}
@@ -66,7 +68,8 @@ class Rig:
 
     def trtexec(self, version, fault=""):
         command = shlex.join([sys.executable, str(HERE / "trtexec.py")])
-        script(self.bin / "trtexec", f'TRT_VERSION={version} TRT_FAULT={fault} exec {command} "$@"')
+        settings = f"TRT_VERSION={version} TRT_FAULT={fault} TRT_FOLDER={self.folder}"
+        script(self.bin / "trtexec", f'{settings} exec {command} "$@"')
 
     def left_nothing(self):
         wait_for(lambda: not list(self.tmp.iterdir()))
@@ -92,7 +95,7 @@ def sshd(folder):
     def address(name="", key="user", known="known", **keys):
         config = folder / f"config-{key}-{known}"
         config.write_text(f"IdentityFile {folder / key}\nIdentitiesOnly yes\nUserKnownHostsFile {folder / known}\n")
-        query = "&".join(f"{own}={value}" for own, value in ({"ssh_config": config} | keys).items())
+        query = "&".join(f"{name}={value}" for name, value in ({"ssh_config": config} | keys).items())
         return f"ssh://{getpass.getuser()}@127.0.0.1:{rig.port}/{name}?{query}"
 
     def answers():
@@ -112,7 +115,8 @@ def adbd(folder):
     """adbd is a shell without a password, so it and the adb server get a network namespace with only loopback."""
     need(ADBD.exists() and shutil.which("adb") and shutil.which("cc"), "adb and adbd")
     need_isolation()
-    rig, preload = Rig(folder), folder / "loopback.so"
+    rig = Rig(folder)
+    preload = folder / "loopback.so"
     base = next(Path("/usr/lib").glob("*/android/libbase.so.0"))
     subprocess.run(
         ["cc", "-shared", "-fPIC", HERE / "adbd_loopback.c", base, f"-Wl,-rpath,{base.parent}", "-o", preload],
@@ -127,7 +131,8 @@ def adbd(folder):
         enter = f"nsenter --target {daemon.pid} --user --net --preserve-credentials"
         quiet = f"HOME={folder} ADB_MDNS=0 ADB_USB=0 ADB_EMU=0"
         adb = script(folder / "client/adb", f'{quiet} exec {enter} {shutil.which("adb")} "$@"')
-        rig.client, rig.serial = adb.parent, "127.0.0.1:5555"
+        rig.client = adb.parent
+        rig.serial = "127.0.0.1:5555"
         try:
             wait_for(
                 lambda: b"connected to" in subprocess.run([adb, "connect", rig.serial], capture_output=True).stdout

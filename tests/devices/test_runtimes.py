@@ -1,0 +1,30 @@
+"""What every runtime in the catalogue must do. Each has one case here."""
+
+import pytest
+import rigs
+
+import compressnas
+from compressnas.devices.catalogue import RUNTIMES, missing_here
+
+
+def on_old_jetson(board):
+    board.trtexec("8.2.1")
+    return board.address("jetson-xavier-nx")
+
+
+# For each runtime, its address on the test board, and the precisions that it must offer there.
+CASES = {
+    "onnxruntime": (lambda board: board.address(), {"fp32", "int8"}),
+    "tensorrt": (on_old_jetson, {"fp32", "fp16", "int8"}),
+}
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_the_self_test_passes(board, runtime):
+    rigs.need(RUNTIMES[runtime].needs_gpu or not missing_here(runtime), runtime)
+    address, precisions = CASES[runtime]
+    (found,) = compressnas.targets(address(board), self_test=True)
+    assert runtime in found["description"]
+    assert precisions <= {row["precision"] for row in found["self_test"]}
+    assert all(row["latency_ms"] > 0 and row["error"] < 0.1 for row in found["self_test"])
+    assert board.left_nothing()
