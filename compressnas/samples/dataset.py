@@ -114,7 +114,7 @@ class Samples:
             # Each sample is a whole feed, so what looked like a batch may be time or anything else.
             unbatched = tuple(replace(spec, batch_axis=None) for spec in interface.inputs)
             self.interface = replace(interface, inputs=unbatched)
-        grouper = Grouper(len(source))
+        grouper = Grouper(lambda index: self._stateless(self.one(index)[0]), len(source))
         self.key = self._check_all(grouper)
         self._alike = grouper.groups(source.groups)
         self.fit, self.choose, self.verify, self.groups = split(self._alike, seed, bool(interface.states))
@@ -188,12 +188,14 @@ class Samples:
                 for array in (*feed.values(), *labels):
                     digest.update(repr(array.shape).encode())
                     digest.update(np.ascontiguousarray(array).data)
-            inputs = (spec for spec in self.interface.inputs if spec.name not in self.interface.states)
-            grouper.add(index, [feed[spec.name] for spec in inputs])
+            grouper.add(index, self._stateless(feed))
         self.extremes = sorted({index for _, index in lowest.values()})
         if self.has_labels and self._coding.range:
             self.integer_ranges[LABELS] = self._coding.range
         return digest.hexdigest()
+
+    def _stateless(self, feed: Feed) -> list[np.ndarray]:
+        return [array for name, array in feed.items() if name not in self.interface.states]
 
     def _checked_labels(self, index: int, sample: Sample) -> list[np.ndarray]:
         """The sample's labels, if it has any. An array that only may be labels is dropped where it cannot be."""
