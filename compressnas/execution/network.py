@@ -65,6 +65,7 @@ class Network(nn.Module):
         self.weights = nn.ParameterList()
         self._slots: dict[str, int] = {}
         self._constants: Values = {}
+        self._on_device: dict[tuple[str, torch.device], Tensor] = {}
         last_reader = {}
         for step in self.steps:
             sizes = [step.inputs[index] for index in step.python_inputs if index < len(step.inputs)]
@@ -114,6 +115,7 @@ class Network(nn.Module):
                 self.weight(value.name).data.copy_(to_tensor(nodes.constant(value)))
             elif value.name in self._constants:
                 self._constants[value.name] = nodes.constant(value)
+                self._on_device.clear()
 
     def start(self, feed: Mapping[str, Any]) -> Values:
         return {name: to_tensor(feed[name]).to(self.device) for name in self.input_names}
@@ -161,14 +163,23 @@ class Network(nn.Module):
         numeric = all(operand is None or _is_numeric(operand) for operand in operands)
         if step.function is not None and tensor is not None and numeric:
             arguments = [
-                x if x is None else x.tolist() if index in step.python_inputs else to_tensor(x, tensor.device)
-                for index, x in enumerate(operands)
+                x if x is None else x.tolist() if index in step.python_inputs else self._placed(name, x, tensor.device)
+                for index, (name, x) in enumerate(zip(step.inputs, operands, strict=True))
             ]
             try:
                 return step.function(*arguments) if hook is None else hook(step.function, arguments)
             except Unsupported:
                 step.function = None
         return self._run_in_runtime(step, values)
+
+    def _placed(self, name: Any, operand: Any, device: torch.device) -> Tensor:
+        """A constant goes to a device once, since each upload makes the host wait for the GPU."""
+        if operand is not self._constants.get(name) or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return to_tensor(operand, device)
+        if (name, device) not in self._on_device:
+            with torch.inference_mode(False):
+                self._on_device[name, device] = to_tensor(operand, device)
+        return self._on_device[name, device]
 
     def _run_in_runtime(self, step: Step, values: Values) -> list[Any]:
         sources = {

@@ -17,7 +17,8 @@ def window(
 ) -> tuple[list[int], list[int], list[int], list[int]]:
     """A sliding window's strides, dilations, and padding before and after, with every default filled in."""
     count = len(kernel)
-    strides, dilations = list(strides or [1] * count), list(dilations or [1] * count)
+    strides = list(strides or [1] * count)
+    dilations = list(dilations or [1] * count)
     if not auto_pad.startswith("SAME"):
         pads = list(pads or [0] * 2 * count)
         return strides, dilations, pads[:count], pads[count:]
@@ -25,7 +26,8 @@ def window(
         max((-(-size // stride) - 1) * stride + (taps - 1) * gap + 1 - size, 0)
         for size, taps, stride, gap in zip(sizes, kernel, strides, dilations, strict=True)
     ]
-    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    less = [total // 2 for total in totals]
+    more = [total - total // 2 for total in totals]
     return (strides, dilations, less, more) if auto_pad == "SAME_UPPER" else (strides, dilations, more, less)
 
 
@@ -52,7 +54,8 @@ def conv(
 ) -> Tensor:
     strides, dilations, before, after = window(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
     if before != after:
-        x, before = _padded(x, before, after), [0] * len(before)
+        x = _padded(x, before, after)
+        before = [0] * len(before)
     return (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3](
         _channels_last(x), weight, bias, strides, before, dilations, group
     )
@@ -96,7 +99,8 @@ def max_pool(
     require(output_count == 1 and x.is_floating_point())
     strides, dilations, before, after = window(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     if before != after or any(2 * amount > taps for amount, taps in zip(before, kernel_shape, strict=True)):
-        x, before = _padded(x, before, after, -torch.inf), [0] * len(before)
+        x = _padded(x, before, after, -torch.inf)
+        before = [0] * len(before)
     function = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.ndim - 3]
     return function(x, list(kernel_shape), strides, before, dilations, bool(ceil_mode))
 
@@ -135,9 +139,9 @@ def global_max_pool(x: Tensor) -> Tensor:
     return x.amax(list(range(2, x.ndim)), keepdim=True)
 
 
-def _sources(mode: str, size: int, new: int, scale: float) -> Tensor:
+def _sources(mode: str, size: int, new: int, scale: float, device: torch.device) -> Tensor:
     """Where each output position lies in the input."""
-    at = torch.arange(new, dtype=torch.float32)
+    at = torch.arange(new, dtype=torch.float32, device=device)
     if mode == "align_corners":
         return at * (size - 1) / max(new - 1, 1)
     if mode == "asymmetric":
@@ -172,12 +176,13 @@ def resize(
         new, scale = (int(wanted), wanted / size) if sizes else (int(size * wanted), wanted)
         if scale == 1 or (axis == 0 and sizes and x.ndim > 2):  # A listed batch size is no request to resize.
             continue
-        at = _sources(coordinate_transformation_mode, size, new, scale).clamp(0, size - 1).to(x.device)
+        at = _sources(coordinate_transformation_mode, size, new, scale, x.device).clamp(0, size - 1)
         if mode == "nearest":
             rounded = {"floor": at.floor(), "ceil": at.ceil(), "round_prefer_ceil": (at + 0.5).floor()}
             x = x.index_select(axis, rounded.get(nearest_mode, (at - 0.5).ceil()).long())
         else:
-            low, share = at.long(), at.frac().reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)).to(x.dtype)
+            low = at.long()
+            share = at.frac().reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)).to(x.dtype)
             x = torch.lerp(x.index_select(axis, low), x.index_select(axis, (low + 1).clamp(max=size - 1)), share)
     return x
 
