@@ -22,14 +22,15 @@ def _interface(path: Path) -> list[object]:
 def main(models: list[Path], out: Annotated[Path, typer.Option()], time_limit: str = "10m") -> None:
     out.mkdir(parents=True, exist_ok=True)
     for model in models:
-        samples, result = model.with_suffix(".npz"), out / model.stem / "model.onnx"
+        samples = model.with_suffix(".npz")
+        result = out / model.stem / "model.onnx"
         options = ["--levers", "width,depth", "--speedup", 1.3, "--min-fidelity", 0, "--time-limit", time_limit]
         with tempfile.TemporaryDirectory() as cache:
             arguments = ["compress", model, "--data", samples, "--out", result.parent, *options]
             row = run_command(arguments, Path(cache), out / f"{model.stem}.log")
         if row["exit"] == 0:
             feed = next(single_feeds(samples))
-            for state in (own for own in session(model).get_inputs() if own.name not in feed):
+            for state in (spec for spec in session(model).get_inputs() if spec.name not in feed):
                 feed[state.name] = np.zeros([size if isinstance(size, int) else 1 for size in state.shape], np.float32)
             row["speedup"] = round(speedup(model, result, feed, seconds=1), 2)
             row["same_interface"] = _interface(model) == _interface(result)

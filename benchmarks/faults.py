@@ -36,14 +36,16 @@ def check_whole(folder: Path) -> None:
 
 @app.command()
 def kills(digits: Path, count: int = 20, only: str = "compress,profile,search") -> None:
-    model, data, random = digits.resolve() / "model.onnx", digits.resolve() / "samples.npz", np.random.default_rng(0)
+    model = digits.resolve() / "model.onnx"
+    data = digits.resolve() / "samples.npz"
+    random = np.random.default_rng(0)
     searching = ["--evaluations=16", "--steps=5", "--epochs=1", "--out=out"]
     lines = [
         ["compress", model, "--data", data, "--speedup", "2", "--time-limit", "10s", "--out", "out"],
         ["profile", model, "--out", "table.json"],
         ["search", "--space", "nb201", "--data", data, "--teacher", model, *searching],
     ]
-    for line in (own for own in lines if own[0] in only):
+    for line in (words for words in lines if words[0] in only):
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "compressnas", *line]
             options = {"cwd": folder, "env": os.environ | {"COMPRESSNAS_CACHE": f"{folder}/cache"}}
@@ -77,8 +79,8 @@ def shared(digits: Path) -> None:
             digits / "samples.npz",
         ]
         environment = os.environ | {"COMPRESSNAS_CACHE": f"{folder}/cache"}
-        lines = ([*line, f"--speedup={own}", "--time-limit=15s", f"--out={folder}/out"] for own in (2, 3))
-        runs = [subprocess.Popen(own, env=environment) for own in lines]
+        lines = ([*line, f"--speedup={goal}", "--time-limit=15s", f"--out={folder}/out"] for goal in (2, 3))
+        runs = [subprocess.Popen(words, env=environment) for words in lines]
         print("exits", [run.wait() for run in runs])
         check_whole(Path(folder))
 
@@ -86,18 +88,20 @@ def shared(digits: Path) -> None:
 @app.command()
 def busy(original: Path, smaller: Path, runs: int = 30) -> None:
     """The goal is 4% beyond what `smaller` reaches on a quiet machine, so every `met` is a false one."""
-    loaded, content = load_model(original), smaller.read_bytes()
+    loaded = load_model(original)
+    content = smaller.read_bytes()
     os.sched_setaffinity(0, {0})
     with open_measurer("local", None, None, None, None, None) as measurer:
         # A virtual machine's host is not always quiet, so the baseline is the look at which the original was quickest.
         looks = [measurer.compare(loaded.content, content, loaded.feed, Goal(), 1) for _ in range(10)]
-        quiet = min(looks, key=lambda own: own.original_ms.value)
+        quiet = min(looks, key=lambda look: look.original_ms.value)
         goals = Goal(speedup=1.04 * quiet.speedup.value), Goal(budget_ms=quiet.latency_ms.value / 1.04)
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
             time.sleep(0.2)
             found = [measurer.compare(loaded.content, content, loaded.feed, goals[0], 1) for _ in range(runs)]
             neighbour.kill()
-    speedups, wrong = [own.speedup.value for own in found], sum(goal.load(own) <= 1 for own in found for goal in goals)
+    speedups = [look.speedup.value for look in found]
+    wrong = sum(goal.load(look) <= 1 for look in found for goal in goals)
     print(
         f"quiet {quiet.speedup.value:.2f}x; busy {min(speedups):.2f}x to {max(speedups):.2f}x; {wrong} false verdicts"
     )

@@ -17,7 +17,8 @@ import typer
 from judging import run_command, score, single_feeds, speedup
 from peers import onnx_runtime_int8, onnxsim_pruned
 
-PRUNING, NO_PRECISION = "width,depth", "width,depth,rank,resolution"
+PRUNING = "width,depth"
+NO_PRECISION = "width,depth,rank,resolution"
 DISTILLING = 0.6  # Of a time limit.
 
 
@@ -53,7 +54,9 @@ _score = cache(score)
 
 
 def judged(workload: Path, model: Path) -> dict[str, float]:
-    original, test, second = workload / "model.onnx", workload / "test.npz", workload / "flickr.npz"
+    original = workload / "model.onnx"
+    test = workload / "test.npz"
+    second = workload / "flickr.npz"
     figures = {"speedup": speedup(original, model, next(single_feeds(test))), "score": _score(model, test)}
     if second.exists():
         figures["second_drop"] = _score(original, second) - _score(model, second)

@@ -20,7 +20,8 @@ Feed = dict[str, np.ndarray]
 
 def session(model: Path, threads: int = 1) -> ort.InferenceSession:
     options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
     return ort.InferenceSession(model, options)
 
 
@@ -34,7 +35,8 @@ def speedup(original: Path, result: Path, feed: Feed, seconds: float = 6) -> flo
     """The median ratio of warm runs taken in turns, over three loads, on one thread."""
     ratios = []
     for _ in range(3):
-        pair, end = (session(original), session(result)), time.perf_counter() + seconds / 3
+        pair = (session(original), session(result))
+        end = time.perf_counter() + seconds / 3
         while time.perf_counter() < end:
             times = []
             for runtime in pair:
@@ -48,7 +50,8 @@ def speedup(original: Path, result: Path, feed: Feed, seconds: float = 6) -> flo
 
 def score(model: Path, archive: Path) -> float:
     """Top-1 accuracy in percent or, where each sample has a sequence of labels, bits per symbol."""
-    runtime, labels = session(model, threads=0), np.load(archive)["labels"]
+    runtime = session(model, threads=0)
+    labels = np.load(archive)["labels"]
     scores = np.concatenate([runtime.run(None, feed)[0] for feed in single_feeds(archive)])
     if labels.ndim == 1:
         return 100 * float((scores.argmax(1) == labels).mean())

@@ -30,13 +30,15 @@ from compressnas.strategies.search import Options, Search
 
 app = typer.Typer()
 
-TEST, VALIDATION = "cifar10_test_acc", "cifar10_val_acc"
+TEST = "cifar10_test_acc"
+VALIDATION = "cifar10_val_acc"
 BUDGETS = {"none": None, "edgegpu": 4.40, "pixel3": 7.50, "raspi4": 19.29}
 
 
 @app.command()
 def tau(table: Path, teacher: Path, samples: Path, cells: int = 200, published: bool = False) -> None:
-    family, outcomes = Nb201(), {}
+    family = Nb201()
+    outcomes = {}
     listed = Benchmark(table, family, [TEST])
     rows = np.random.default_rng(2).choice(len(listed.plans), cells, replace=False)
     dataset = SearchDataset(samples, teacher, {}, None, None, 0, torch.device("cpu"))
@@ -44,8 +46,9 @@ def tau(table: Path, teacher: Path, samples: Path, cells: int = 200, published: 
     with open_workers(evaluator, None, None, 600) as workers:
         workers.score(listed.plans[rows], lambda plan, outcome: outcomes.update({plan.tobytes(): outcome}))
     found = [outcomes[plan.tobytes()] for plan in listed.plans[rows]]
-    scores = [-np.inf if own["score"] is None else own["score"] for own in found]
-    agreement, seconds = kendalltau(scores, listed.columns[TEST][rows])[0], np.mean([own["seconds"] for own in found])
+    scores = [-np.inf if outcome["score"] is None else outcome["score"] for outcome in found]
+    agreement = kendalltau(scores, listed.columns[TEST][rows])[0]
+    seconds = np.mean([outcome["seconds"] for outcome in found])
     print(json.dumps({"cells": cells, "tau": round(agreement, 3), "core_seconds": round(seconds, 2)}))
 
 
@@ -76,7 +79,8 @@ def lookups(table: Path, seeds: int = 100, only: str = "random,evolution,rmi,rei
     listed = Benchmark(table, Nb201(), [VALIDATION, "cifar10_edgegpu_ms"])
     for budget in (np.inf, BUDGETS["edgegpu"]):
         for name in only.split(","):
-            feasible, best = Feasible(listed, partial(listed.look_up, "cifar10_edgegpu_ms"), budget), []
+            feasible = Feasible(listed, partial(listed.look_up, "cifar10_edgegpu_ms"), budget)
+            best = []
             for seed in range(seeds):
                 found = Search(STRATEGIES[name], feasible, Options(200, seed=seed))
                 best.append(found.run(lambda plan: listed.look_up(VALIDATION, plan[None])[0]).ranking()[0].score)

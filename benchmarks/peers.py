@@ -30,7 +30,9 @@ def tuned(make: Callable[[float], Path], workload: Path, wanted: float) -> float
     """The least share of channels to remove for a measured speed-up. Narrower can be slower, so none is skipped."""
     feed = next(single_feeds(workload / "samples.npz"))
     shares = [step / 16 for step in range(4, 16)]
-    return next((own for own in shares if speedup(workload / "model.onnx", make(own), feed, 0.9) >= wanted), shares[-1])
+    return next(
+        (share for share in shares if speedup(workload / "model.onnx", make(share), feed, 0.9) >= wanted), shares[-1]
+    )
 
 
 def onnxsim_pruned(workload: Path, out: Path, wanted: float) -> Path:

@@ -21,8 +21,8 @@ def main(results: Path, out: Path) -> None:
     figure = Figure((11, 6), layout="constrained")
     for axes, workload in zip(figure.subplots(2, -(-len(workloads) // 2)).flat, workloads, strict=False):
         for tool, marker in MARKERS.items():
-            own = [row for row in latest.values() if (row["tool"], row["workload"]) == (tool, workload)]
-            axes.plot([row["speedup"] for row in own], [row["score"] for row in own], marker, label=tool)
+            runs = [row for row in latest.values() if (row["tool"], row["workload"]) == (tool, workload)]
+            axes.plot([row["speedup"] for row in runs], [row["score"] for row in runs], marker, label=tool)
         goals = [row for row in latest.values() if row["workload"] == workload and row.get("goal")]
         axes.plot([row["speedup"] for row in goals], [row["goal"] for row in goals], "k_", label="goal")
         unit = "bits a character" if "lstm" in workload else "top-1"

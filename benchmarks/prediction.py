@@ -39,7 +39,8 @@ def measured_ms(models: list[Path], feeds: list[dict]) -> np.ndarray:
     for _ in range(3):
         passes.append([])
         for model, feed in zip(models, feeds, strict=True):
-            runtime, times = session(model), []
+            runtime = session(model)
+            times = []
             while len(times) < 4 or sum(times) < 0.08:
                 start = time.perf_counter()
                 runtime.run(None, feed)
@@ -51,7 +52,7 @@ def measured_ms(models: list[Path], feeds: list[dict]) -> np.ndarray:
 def errors(predicted: np.ndarray, measured: np.ndarray) -> dict[str, float]:
     off = np.asarray(predicted) / measured - 1
     figures = {"mean": np.abs(off).mean(), "bias": off.mean(), "within_10": (np.abs(off) <= 0.1).mean()}
-    return {name: round(100 * float(own), 1) for name, own in figures.items()}
+    return {name: round(100 * float(figure), 1) for name, figure in figures.items()}
 
 
 def _latency(model: Path, table: Path) -> PlanLatency:
@@ -63,12 +64,16 @@ def _latency(model: Path, table: Path) -> PlanLatency:
 def plans(models: list[Path], count: int = 40, keep: Path | None = None) -> None:
     for model in models:
         with tempfile.TemporaryDirectory() as name:
-            folder, random = keep / model.parent.name if keep else Path(name), np.random.default_rng(12345)
+            folder = keep / model.parent.name if keep else Path(name)
+            random = np.random.default_rng(12345)
             folder.mkdir(parents=True, exist_ok=True)
             latency = _latency(model, table := compressnas.profile(model, out=folder / "table.json", time_limit="60s"))
-            space, drawn, files = latency.layers.plans, [], []
+            space = latency.layers.plans
+            drawn = []
+            files = []
             for index in range(count):
-                last, size = space.everything.last, random.uniform(0.1, 0.8)
+                last = space.everything.last
+                size = random.uniform(0.1, 0.8)
                 plan = np.rint(np.clip(size + random.uniform(-0.3, 0.3, len(last)), 0, 1) * last).astype(int)
                 for lever, share in (("rank", 0.4), ("depth", 0.15), ("resolution", 0.5)):
                     plan[space.span(lever)] *= random.random(len(space.span(lever))) < share
@@ -82,13 +87,13 @@ def plans(models: list[Path], count: int = 40, keep: Path | None = None) -> None
             by_plan = latency(np.array(drawn))
             by_file = np.array([row["latency_ms"] for row in compressnas.predict(*files, table=table)])
             np.savez(folder / "times.npz", plans=drawn, truth=truth)
-            for kind, own in (("float", slice(0, None, 2)), ("int8", slice(1, None, 2))):
-                found = {"T": errors(by_plan[own], truth[own]), "predict": errors(by_file[own], truth[own])}
+            for kind, rows in (("float", slice(0, None, 2)), ("int8", slice(1, None, 2))):
+                found = {"T": errors(by_plan[rows], truth[rows]), "predict": errors(by_file[rows], truth[rows])}
                 print(json.dumps({"model": str(model), "precision": kind, **found}), flush=True)
 
 
 def _exported(folder: Path, names: list[str]) -> list[Path]:
-    for name in (own for own in names if not (folder / f"{own}.onnx").exists()):
+    for name in (name for name in names if not (folder / f"{name}.onnx").exists()):
         import timm
         import torch
         import torchvision
@@ -107,8 +112,10 @@ def _exported(folder: Path, names: list[str]) -> list[Path]:
 def networks(table: Path, folder: Path, later: bool = False) -> None:
     folder.mkdir(exist_ok=True)
     names = LATER.split() if later else [*TORCHVISION.split(), *TIMM.split()]
-    files, image = _exported(folder, names), np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
-    truth, predicted = measured_ms(files, [{session(own).get_inputs()[0].name: image} for own in files]), []
+    files = _exported(folder, names)
+    image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+    truth = measured_ms(files, [{session(file).get_inputs()[0].name: image} for file in files])
+    predicted = []
     for file, ms in zip(files, truth, strict=True):
         try:
             predicted.append(compressnas.predict(file, table=table)[0]["latency_ms"])
@@ -123,7 +130,8 @@ def networks(table: Path, folder: Path, later: bool = False) -> None:
 def rate(model: Path, table: Path) -> None:
     latency = _latency(model, table)
     last = latency.layers.plans.everything.last
-    drawn, start = np.random.default_rng(0).integers(last + 1, size=(50_000, len(last))), time.perf_counter()
+    drawn = np.random.default_rng(0).integers(last + 1, size=(50_000, len(last)))
+    start = time.perf_counter()
     latency(drawn)
     print(f"{len(drawn) / (time.perf_counter() - start):.0f} plans a second")
 

@@ -16,11 +16,14 @@ import typer
 from judging import run_command, session, speedup
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-HEIGHT, WIDTH = 48, 320
+HEIGHT = 48
+WIDTH = 320
 
 
 def render(words: list[str], fonts: list[Path], count: int, seed: int) -> tuple[np.ndarray, list[str]]:
-    random, images, lines = np.random.default_rng(seed), [], []
+    random = np.random.default_rng(seed)
+    images = []
+    lines = []
     for _ in range(count):
         font = ImageFont.truetype(fonts[random.integers(len(fonts))], int(random.integers(22, 34)))
         start = random.integers(len(words) - 6)
@@ -42,7 +45,9 @@ def render(words: list[str], fonts: list[Path], count: int, seed: int) -> tuple[
 def character_accuracy(model: Path, images: np.ndarray, lines: list[str]) -> float:
     """One minus the characters changed, added or lost, over the characters rendered, in percent."""
     listed = next(entry.value for entry in onnx.load(model).metadata_props if entry.key == "character")
-    alphabet, runtime, errors = ["", *listed.splitlines(), " "], session(model, threads=0), 0
+    alphabet = ["", *listed.splitlines(), " "]
+    runtime = session(model, threads=0)
+    errors = 0
     for image, line in zip(images, lines, strict=True):
         picks = runtime.run(None, {"x": image[None]})[0][0].argmax(1)
         read = "".join(alphabet[pick] for pick in picks[np.diff(picks, prepend=-1) != 0]).strip()
@@ -59,14 +64,16 @@ def main(
     time_limit: str = "3m",
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    words, faces = [word for word in text.read_text().split() if word.isalnum()], sorted(fonts.rglob("*.ttf"))
+    words = [word for word in text.read_text().split() if word.isalnum()]
+    faces = sorted(fonts.rglob("*.ttf"))
     np.savez(out / "lines.npz", x=render(words[: len(words) // 2], faces, 600, seed=0)[0])
     arguments = ["compress", model, "--data", out / "lines.npz", "--out", out / "small", "--speedup", 1.5]
     row = run_command([*arguments, "--time-limit", time_limit], out / "cache", out / "compress.log")
     result = out / "small" / ("model.onnx" if row["exit"] == 0 else "closest.onnx")
     images, lines = render(words[len(words) // 2 :], faces, 300, seed=1)
     row["speedup"] = round(speedup(model, result, {"x": images[:1]}), 2)
-    row["before"], row["after"] = (character_accuracy(own, images, lines) for own in (model, result))
+    row["before"] = character_accuracy(model, images, lines)
+    row["after"] = character_accuracy(result, images, lines)
     print(json.dumps(row))
 
 

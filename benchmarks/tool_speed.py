@@ -28,13 +28,13 @@ app = typer.Typer()
 
 
 class LanguageModel(nn.Module):
+    """A language model predicts the next token with three LSTM layers."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.embed, self.lstm, self.out = (
-            nn.Embedding(50, 64),
-            nn.LSTM(64, 256, 3, batch_first=True),
-            nn.Linear(256, 50),
-        )
+        self.embed = nn.Embedding(50, 64)
+        self.lstm = nn.LSTM(64, 256, 3, batch_first=True)
+        self.out = nn.Linear(256, 50)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.out(self.lstm(self.embed(tokens))[0])
@@ -44,7 +44,8 @@ def step_ratio(native: nn.Module, x: torch.Tensor) -> float:
     """A forward and backward pass of the executor over the native model's, both channels-last."""
     ours = Network(load_model(native.eval(), x.numpy()).model)
     if x.ndim == 4:
-        native, x = native.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+        native = native.to(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=torch.channels_last)
 
     def seconds(model: Callable[[torch.Tensor], torch.Tensor]) -> float:
         start = time.perf_counter()
@@ -82,9 +83,11 @@ def commands(folder: Path, only: str = "", cases: str = "20x100,200x100,20x1000,
     for case in cases.split(","):
         layers, count = map(int, case.split("x"))
         torch.manual_seed(0)
-        model, data = exported(residual_network(layers), 96, folder / f"{layers}.onnx"), folder / f"{count}.npz"
+        model = exported(residual_network(layers), 96, folder / f"{layers}.onnx")
+        data = folder / f"{count}.npz"
         np.savez(data, x=np.random.default_rng(0).random((count, 3, 96, 96), np.float32))
-        out, goal = ["--out", folder / case], ["--speedup", 1.5, "--min-fidelity", 0, "--time-limit", "30s"]
+        out = ["--out", folder / case]
+        goal = ["--speedup", 1.5, "--min-fidelity", 0, "--time-limit", "30s"]
         lines = {"measure": [], "inspect": [], "export": out, "compress": [*out, *goal], "predict": []}
         with tempfile.TemporaryDirectory() as cache:
             for name in only.split(",") if only else lines:
@@ -98,11 +101,12 @@ def second(model: Path, samples: Path, time_limit: str = "10m") -> None:
     with tempfile.TemporaryDirectory() as folder:
         for speedup in (3, 4):
             line = [sys.executable, "-m", "compressnas", "compress", model, "--data", samples, "--out", f"{folder}/out"]
-            line, start = [*line, f"--speedup={speedup}", f"--time-limit={time_limit}"], time.perf_counter()
+            line = [*line, f"--speedup={speedup}", f"--time-limit={time_limit}"]
+            start = time.perf_counter()
             with subprocess.Popen(
                 line, stderr=subprocess.PIPE, text=True, env=os.environ | {"COMPRESSNAS_CACHE": folder}
             ) as run:
-                next(own for own in run.stderr if "Selecting" in own)
+                next(message for message in run.stderr if "Selecting" in message)
                 next(run.stderr)
                 run.kill()
             print(f"{speedup}x: selected after {time.perf_counter() - start:.1f} s", flush=True)

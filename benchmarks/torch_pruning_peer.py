@@ -18,6 +18,8 @@ BATCH = 32
 
 
 class _PaddedShortcut(nn.Module):
+    """This shortcut halves the resolution and doubles the channels with zeros."""
+
     def forward(self, x):
         return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, x.shape[1] // 2, x.shape[1] // 2))
 
@@ -36,13 +38,16 @@ def _resnet56(weights: Path) -> nn.Module:
 
 
 def _distil(student: nn.Module, teacher: nn.Module, samples: torch.Tensor, seconds: float) -> None:
-    optimiser, end = torch.optim.AdamW(student.train().parameters()), time.monotonic() + seconds
+    optimiser = torch.optim.AdamW(student.train().parameters())
+    end = time.monotonic() + seconds
     side = samples.shape[-1]
     while (left := end - time.monotonic()) > 0:
         optimiser.param_groups[0]["lr"] = 1e-3 * left / seconds
         top, start = np.random.randint(side // 4, size=2)
         batch = F.pad(samples[torch.randint(len(samples), (BATCH,))], [side // 8] * 4, mode="reflect")
-        batch = batch[..., top : top + side, start : start + side].flip([3] * np.random.randint(2))
+        batch = batch[..., top : top + side, start : start + side]
+        if np.random.randint(2):
+            batch = batch.flip(3)
         batch = batch.contiguous(memory_format=torch.channels_last)
         with torch.no_grad():
             wanted = (teacher(batch) / 2).softmax(1)
@@ -60,7 +65,7 @@ def torch_pruned(workload: Path, out: Path, wanted: float, seconds: float, weigh
 
     def pruned(share: float) -> nn.Module:
         model = copy.deepcopy(teacher)
-        for block in (own for own in model.modules() if hasattr(own, "conv2")):
+        for block in (part for part in model.modules() if hasattr(part, "conv2")):
             inner = nn.Sequential(block.conv1, block.bn1, block.conv2)
             torch_pruning.pruner.BasePruner(
                 inner,

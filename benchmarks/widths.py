@@ -24,8 +24,14 @@ app = typer.Typer()
 
 
 class Contest:
+    """A contest trains each network that a search finds as the usual one was trained, and compares them."""
+
     def __init__(self, build: Callable[..., Any], usual: list[int], train: Path, test: Path, epochs: int) -> None:
-        self._build, self.usual, self._train, self._test, self._epochs = build, usual, train, test, epochs
+        self._build = build
+        self.usual = usual
+        self._train = train
+        self._test = test
+        self._epochs = epochs
         self._folder = tempfile.TemporaryDirectory()
         self.feed = {"input": np.load(test)["input"][:1]}
 
@@ -62,7 +68,7 @@ class Contest:
 
 def windows(train: Path, test: Path, folder: str) -> Path:
     text = Text(test, Text(train).vocabulary)
-    inputs, labels = (np.array([list(text[i].values())[own] for i in range(1000)], np.int64) for own in (0, 1))
+    inputs, labels = (np.array([list(text[i].values())[part] for i in range(1000)], np.int64) for part in (0, 1))
     np.savez(path := Path(folder, "test.npz"), input=inputs, labels=labels)
     return path
 
@@ -89,18 +95,21 @@ def lstm(train: Path, test: Path, steps: int = 100, evaluations: int = 20, chara
         short.write_text(train.read_text()[:characters] + Text(train).vocabulary)
         contest = Contest(networks.lstm, [256] * 3, short, windows(train, test, folder), epochs=1)
         contest.report("usual", contest.usual, 0)
-        space, budget = compressnas.Widths(networks.lstm, [32] * 3, [384] * 3), f"{contest.usual_ms(0) / 1.3:.4f}ms"
+        space = compressnas.Widths(networks.lstm, [32] * 3, [384] * 3)
+        budget = f"{contest.usual_ms(0) / 1.3:.4f}ms"
         contest.run("greedy", space, budget=budget, evaluations=evaluations, steps=steps, seed=0, time_limit="30m")
 
 
 def lstm_as_fast_as(model: Path, vocabulary: int, folder: str) -> tuple[int, float]:
     """The width of two layers, and their speed-up over the model."""
-    tokens, path, ratios = np.zeros((1, 64), np.int64), Path(folder, "lstm.onnx"), {}
+    tokens = np.zeros((1, 64), np.int64)
+    path = Path(folder, "lstm.onnx")
+    ratios = {}
     for width in range(64, 321, 16):
         network = networks.lstm([width] * 2, compressnas.Task((64,), vocabulary, vocabulary))
         torch.onnx.export(network, (torch.tensor(tokens),), path, input_names=["input"], dynamo=False)
         ratios[width] = speedup(model, path, {"input": tokens}, 0.6)
-    return min(ratios.items(), key=lambda own: abs(np.log(own[1])))
+    return min(ratios.items(), key=lambda pair: abs(np.log(pair[1])))
 
 
 @app.command()

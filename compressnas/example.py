@@ -14,7 +14,10 @@ from torch.nn import functional as F
 
 from compressnas.core.torch_export import TorchModel, export
 
-TRAINING_IMAGES, EPOCHS, BATCH, WIDTH = 1000, 4, 25, 48
+TRAINING_IMAGES = 1000
+EPOCHS = 4
+BATCH = 25
+WIDTH = 48
 
 
 def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
@@ -22,6 +25,8 @@ def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
 
 
 class _Block(nn.Module):
+    """A block adds two convolutions to its input."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(_layer(width, width), nn.ReLU(), _layer(width, width))
@@ -37,7 +42,8 @@ def write_example(folder: Path, quick: bool = False) -> None:
     """
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    images, labels = (digits.images[order, None] / 16).astype(np.float32), digits.target[order]
+    images = (digits.images[order, None] / 16).astype(np.float32)
+    labels = digits.target[order]
     torch.manual_seed(0)
     stages = [_layer(1, WIDTH), nn.ReLU(), _Block(WIDTH), _layer(WIDTH, 2 * WIDTH, 2), nn.ReLU(), _Block(2 * WIDTH)]
     model = nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2 * WIDTH, 10))

@@ -37,5 +37,5 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert not anchor or anchor in [
-                re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ], page

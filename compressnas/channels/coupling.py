@@ -14,7 +14,7 @@ from compressnas.graph.structure import post_processing
 
 @dataclass(frozen=True)
 class Group:
-    """Units that sit in the same places, so that only their number matters for speed."""
+    """A group is the units that sit in the same places, so that only their number matters for speed."""
 
     units: np.ndarray
     producers: tuple[str, ...]
@@ -25,6 +25,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Coupling:
+    """A coupling says which channels of a graph must be removed together, and why others cannot be."""
+
     seen: Trace
     units: dict[tuple[str, int], np.ndarray]  # (value, axis) -> the unit at each position.
     groups: list[Group]
@@ -36,15 +38,15 @@ def couple(model: ir.Model, seen: Trace, states: dict[str, str]) -> Coupling:
     labels, producers = _label(model, seen, states)
     unit_of = labels.units()
     units = {
-        (name, axis): unit_of[own]
+        (name, axis): unit_of[positions]
         for name, axes in labels.axes.items()
-        for axis, own in enumerate(axes)
-        if own is not None and len(own)
+        for axis, positions in enumerate(axes)
+        if positions is not None and len(positions)
     }
     reasons = np.full(unit_of.max() + 1, "", object)
-    for own, reason in reversed(labels.frozen):
-        reasons[unit_of[own]] = reason
-    made = {name: unit_of[own] for name, own in producers.items()}
+    for positions, reason in reversed(labels.frozen):
+        reasons[unit_of[positions]] = reason
+    made = {name: unit_of[outputs] for name, outputs in producers.items()}
     groups = _groups(units, made, reasons == "", labels.readers)
     shrinking = {name for group in groups for name in group.producers}
     frozen = {}
@@ -96,8 +98,8 @@ def _groups(
     # Equal sums of random place codes mean equal places, which keeps this linear in the size of the graph.
     codes = np.random.default_rng(0).integers(1, 2**63, len(units), np.uint64)
     footprint = np.zeros(len(free), np.uint64)
-    for code, own in zip(codes, units.values(), strict=True):
-        np.add.at(footprint, own, code)
+    for code, axis_units in zip(codes, units.values(), strict=True):
+        np.add.at(footprint, axis_units, code)
     candidates = np.unique(np.concatenate([np.zeros(0, int), *made.values()]))
     candidates = candidates[free[candidates]]
     _, first, membership = np.unique(footprint[candidates], return_index=True, return_inverse=True)
@@ -106,13 +108,14 @@ def _groups(
 
     def counts(arrays: dict) -> list[dict]:
         found: list[dict] = [{} for _ in first]
-        for key, own in arrays.items():
-            leaders = leader_of[own]
+        for key, axis_units in arrays.items():
+            leaders = leader_of[axis_units]
             for group, count in zip(*np.unique(leaders[leaders >= 0], return_counts=True), strict=True):
                 found[group][key] = int(count)
         return found
 
-    places, producers = counts(units), counts(made)
+    places = counts(units)
+    producers = counts(made)
     read_at = counts({reader: units[key] for reader in readers if (key := (reader.value, reader.axis)) in units})
     groups = [
         Group(

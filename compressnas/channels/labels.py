@@ -15,7 +15,7 @@ Axis = np.ndarray | None  # None is an axis that cannot change: batch, space, ti
 
 @dataclass(frozen=True)
 class Reader:
-    """A place where channels are summed away, so removing one equals setting it to zero there."""
+    """A reader is a place where channels are summed away, so removing one equals setting it to zero there."""
 
     node: str
     index: int | None  # Which input; None is a recurrent layer's own previous state.
@@ -24,6 +24,8 @@ class Reader:
 
 
 class Labels:
+    """The labels of a graph number every position of every axis, and record which are tied or frozen."""
+
     def __init__(self, seen: Trace) -> None:
         self.seen = seen
         self.axes: dict[str, list[Axis]] = {}

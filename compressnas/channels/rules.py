@@ -73,12 +73,15 @@ def _convolution(labels: Labels, node: ir.Node) -> list[Axis]:
     ins, outs = (labels.seen.shape(value)[1] // groups for value in (node.inputs[0], node.outputs[0]))
     if groups >= MIN_WHOLE_GROUPS or (groups > 1 and ins == 1):
         whole = labels.fresh(groups)
-        inputs, outputs = np.repeat(whole, ins), np.repeat(whole, outs)
+        inputs = np.repeat(whole, ins)
+        outputs = np.repeat(whole, outs)
         labels.produced.append(outputs)
         labels.freeze(second)
     else:
-        inner_in, inner_out = labels.fresh(ins), labels.fresh(outs)
-        inputs, outputs = np.tile(inner_in, groups), np.tile(inner_out, groups)
+        inner_in = labels.fresh(ins)
+        inner_out = labels.fresh(outs)
+        inputs = np.tile(inner_in, groups)
+        outputs = np.tile(inner_out, groups)
         labels.produced.append(outputs)
         labels.tie(second, inner_in if node.op_type == "Conv" else inner_out)
         labels.read(node, 0, 1)
@@ -145,8 +148,8 @@ def _attention(labels: Labels, node: ir.Node) -> list[Axis]:
     if any(len(shape) != 4 or shape[1] != shapes[0][1] for shape in shapes):
         raise Unsupported
     axes = [labels.of(value) for value in given]
-    labels.freeze(*(own[axis] for own in axes for axis in (0, 2, 3)))
-    return [None, labels.tie(*(own[1] for own in axes)), None, None]
+    labels.freeze(*(tensor[axis] for tensor in axes for axis in (0, 2, 3)))
+    return [None, labels.tie(*(tensor[1] for tensor in axes)), None, None]
 
 
 @rule("Transpose")
@@ -165,14 +168,16 @@ def _reshape(labels: Labels, node: ir.Node) -> list[Axis]:
 
     A merge repeats its labels. A split picks one factor, such as the heads, and ties along the others.
     """
-    before, after = labels.seen.shape(node.inputs[0]), labels.seen.shape(node.outputs[0])
+    before = labels.seen.shape(node.inputs[0])
+    after = labels.seen.shape(node.outputs[0])
     result: list[Axis] = [None] * len(after)
     for axis, size, stride in zip(labels.of(node.inputs[0]), before, _strides(before), strict=True):
         if axis is None:
             continue
         overlaps = []
         for position, (length, step) in enumerate(zip(after, _strides(after), strict=True)):
-            low, high = max(stride, step), min(stride * size, step * length)
+            low = max(stride, step)
+            high = min(stride * size, step * length)
             aligned = low and not (low % stride or low % step or high % low or stride * size % high)
             if aligned and high > low and not step * length % high and result[position] is None:
                 overlaps.append((position, step, low, high // low))
@@ -207,7 +212,8 @@ def _concat(labels: Labels, node: ir.Node) -> list[Axis]:
 @rule("Split")
 def _split(labels: Labels, node: ir.Node) -> list[Axis]:
     axes = labels.of(node.inputs[0])
-    along, start = attribute(node, "axis", 0), 0
+    along = attribute(node, "axis", 0)
+    start = 0
     whole = axes[along]
     for value in node.outputs:
         size = labels.seen.shape(value)[along]
@@ -247,7 +253,8 @@ def _pad(labels: Labels, node: ir.Node) -> list[Axis]:
 
 @rule("Gather")
 def _gather(labels: Labels, node: ir.Node) -> list[Axis]:
-    axes, picks = labels.of(node.inputs[0]), labels.of(node.inputs[1])
+    axes = labels.of(node.inputs[0])
+    picks = labels.of(node.inputs[1])
     along = attribute(node, "axis", 0) % len(axes)
     labels.freeze(axes[along], *picks)
     if constant(node.inputs[0]) is not None and along == 0 and axes[-1] is not None:
@@ -265,7 +272,9 @@ def _reduce(labels: Labels, node: ir.Node) -> list[Axis]:
     reduced = {axis % len(axes) for axis in labels.seen.argument(node, "axes", 1) or everything}
     labels.freeze(*(axes[axis] for axis in reduced), reason=f"{node.op_type} '{node.name}' reduces across them")
     keep = attribute(node, "keepdims", 1)
-    return [None if axis in reduced else own for axis, own in enumerate(axes) if keep or axis not in reduced]
+    return [
+        None if axis in reduced else positions for axis, positions in enumerate(axes) if keep or axis not in reduced
+    ]
 
 
 @rule("Softmax", "LogSoftmax", "LpNormalization", "LayerNormalization", "RMSNormalization")
@@ -278,7 +287,7 @@ def _normalise(labels: Labels, node: ir.Node) -> list[Axis]:
     labels.freeze(
         *(axes[i] for i in across), *parameters, reason=f"{node.op_type} '{node.name}' normalises across them"
     )
-    return [None if axis in across else own for axis, own in enumerate(axes)]
+    return [None if axis in across else positions for axis, positions in enumerate(axes)]
 
 
 @rule("GroupNormalization")
@@ -294,9 +303,10 @@ def _group_norm(labels: Labels, node: ir.Node) -> list[Axis]:
 @rule("Resize", "Upsample")
 def _resize(labels: Labels, node: ir.Node) -> list[Axis]:
     axes = labels.of(node.inputs[0])
-    before, after = labels.seen.shape(node.inputs[0]), labels.seen.shape(node.outputs[0])
-    labels.freeze(*(own for own, old, new in zip(axes, before, after, strict=True) if old != new))
-    return [own if old == new else None for own, old, new in zip(axes, before, after, strict=True)]
+    before = labels.seen.shape(node.inputs[0])
+    after = labels.seen.shape(node.outputs[0])
+    labels.freeze(*(positions for positions, old, new in zip(axes, before, after, strict=True) if old != new))
+    return [positions if old == new else None for positions, old, new in zip(axes, before, after, strict=True)]
 
 
 @rule("DepthToSpace")

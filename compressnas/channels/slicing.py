@@ -16,12 +16,12 @@ Kept = dict[str, dict[int, np.ndarray]]  # Value -> axis -> the positions that s
 
 def cut(model: ir.Model, coupling: Coupling, removed: np.ndarray) -> Kept:
     """Remove the given units from `model`, in place."""
-    gone = np.zeros(max((own.max() for own in coupling.units.values()), default=0) + 1, bool)
+    gone = np.zeros(max((units.max() for units in coupling.units.values()), default=0) + 1, bool)
     gone[removed] = True
     kept: Kept = defaultdict(dict)
-    for (name, axis), own in coupling.units.items():
-        if gone[own].any():
-            kept[name][axis] = np.flatnonzero(~gone[own])
+    for (name, axis), units in coupling.units.items():
+        if gone[units].any():
+            kept[name][axis] = np.flatnonzero(~gone[units])
     for name, value in model.graph.initializers.items():
         for axis, positions in kept.get(name, {}).items():
             nodes.set_constant(value, constant(value).take(positions, axis))
@@ -43,13 +43,16 @@ def _set_list(node: ir.Node, name: str, index: int, values: list[int], attribute
 
 def _scale_entries(node: ir.Node, index: int, seen: Trace, kept: Kept) -> None:
     """Update an input that lists the output's sizes. A computed list is scaled, since it may hold the batch too."""
-    sizes, shape = node.inputs[index], seen.shape(node.outputs[0])
+    sizes = node.inputs[index]
+    shape = seen.shape(node.outputs[0])
     listed = seen.small[sizes.name]
     axes = [axis % len(shape) for axis in attribute(node, "axes", range(len(shape) - len(listed), len(shape)))]
-    new, old = np.ones_like(listed), np.ones_like(listed)
+    new = np.ones_like(listed)
+    old = np.ones_like(listed)
     for axis, positions in kept.get(node.outputs[0].name, {}).items():
         if axis in axes and listed[axes.index(axis)] > 1:
-            new[axes.index(axis)], old[axes.index(axis)] = len(positions), shape[axis]
+            new[axes.index(axis)] = len(positions)
+            old[axes.index(axis)] = shape[axis]
     if (new == old).all():
         return
     if constant(sizes) is not None:
@@ -77,7 +80,8 @@ def _edited_sizes(node: ir.Node, sizes: ir.Value, new: np.ndarray, old: np.ndarr
 def _shape(node: ir.Node, seen: Trace, kept: Kept) -> None:
     """Arithmetic on sizes, such as an attention scale, must see the sizes that the weights were trained with."""
     shape = seen.shape(node.inputs[0])
-    start, end = attribute(node, "start", 0), attribute(node, "end", len(shape))
+    start = attribute(node, "start", 0)
+    end = attribute(node, "end", len(shape))
     lost = np.zeros(len(shape), np.int64)
     for axis, positions in kept[node.inputs[0].name].items():
         lost[axis] = shape[axis] - len(positions)
@@ -98,7 +102,8 @@ def _shape(node: ir.Node, seen: Trace, kept: Kept) -> None:
 
 
 def _convolution(node: ir.Node, seen: Trace, kept: Kept) -> None:
-    groups, channels = attribute(node, "group", 1), seen.shape(node.inputs[0])[1]
+    groups = attribute(node, "group", 1)
+    channels = seen.shape(node.inputs[0])[1]
     if groups > 1 and (positions := kept.get(node.inputs[0].name, {}).get(1)) is not None:
         nodes.set_attribute(node, "group", len(np.unique(positions // (channels // groups))))
 
@@ -123,7 +128,8 @@ def _split(node: ir.Node, seen: Trace, kept: Kept) -> None:
 
 
 def _slice(node: ir.Node, seen: Trace, kept: Kept) -> None:
-    shape, changed = seen.shape(node.inputs[0]), kept[node.inputs[0].name]
+    shape = seen.shape(node.inputs[0])
+    changed = kept[node.inputs[0].name]
     slices = seen.slices(node)
     moved = np.array([along % len(shape) in changed for along, _ in slices])
     if not moved.any():
@@ -144,12 +150,14 @@ def _slice(node: ir.Node, seen: Trace, kept: Kept) -> None:
 
 
 def _pad(node: ir.Node, seen: Trace, kept: Kept) -> None:
-    shape, changed = seen.shape(node.outputs[0]), kept.get(node.outputs[0].name, {})
+    shape = seen.shape(node.outputs[0])
+    changed = kept.get(node.outputs[0].name, {})
     pads = []
     for along, before, after in seen.pads(node):
         positions = changed.get(along % len(shape))
         if positions is not None:
-            before, after = int((positions < before).sum()), int((positions >= shape[along] - after).sum())
+            before = int((positions < before).sum())
+            after = int((positions >= shape[along] - after).sum())
         pads.append((along, before, after))
     if pads != seen.pads(node):
         _set_list(node, "pads", 1, [pad[side] for side in (1, 2) for pad in pads], attribute_until=10)

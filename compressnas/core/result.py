@@ -207,7 +207,8 @@ def _retire(folder: Path, trash: Path) -> None:
     A whole result replaces all that was there. Of any other, only the goals that have a model do.
     """
     previous = folder / "previous"
-    earlier, older = _parts(folder), _parts(previous)
+    earlier = _parts(folder)
+    older = _parts(previous)
     if not earlier:
         return
     # The report moves last, so files without one are the first part of a move that was cut short.

@@ -28,6 +28,8 @@ OPSET = 18
 
 @dataclass(frozen=True)
 class TorchModel:
+    """A torch model is a module to export, with the preprocessing that its publisher gives."""
+
     module: Any  # An nn.Module or an ExportedProgram.
     preprocess: Preprocess | None = None
 
@@ -57,11 +59,15 @@ def _torchvision(name: str) -> TorchModel:
     from torchvision import models
 
     weights = models.get_model_weights(name)["DEFAULT"]
-    module, steps = models.get_model(name, weights=weights, progress=False), weights.transforms()
+    module = models.get_model(name, weights=weights, progress=False)
+    steps = weights.transforms()
     if not hasattr(steps, "crop_size") or len(steps.crop_size) != 1:
         return TorchModel(module)
-    (side,), (resized,) = steps.crop_size, steps.resize_size
-    mean, std, method = tuple(steps.mean), tuple(steps.std), steps.interpolation.value
+    (side,) = steps.crop_size
+    (resized,) = steps.resize_size
+    mean = tuple(steps.mean)
+    std = tuple(steps.std)
+    method = steps.interpolation.value
     return TorchModel(module, Preprocess((side, side), side / resized, mean=mean, std=std, interpolation=method))
 
 
@@ -81,7 +87,8 @@ def _program(path: Path) -> TorchModel:
     with zipfile.ZipFile(path) as archive, io.BytesIO() as checked:
         with zipfile.ZipFile(checked, "w") as copy:
             for name in archive.namelist():
-                content, part = archive.read(name), name.partition("/")[2]
+                content = archive.read(name)
+                part = name.partition("/")[2]
                 if part.startswith("data/sample_inputs/"):
                     torch.load(io.BytesIO(content), weights_only=True)
                 elif part.startswith(("data/weights/", "data/constants/")) and part.endswith("_config.json"):
@@ -114,13 +121,9 @@ def open_torch(model: Any) -> TorchModel:
 def input_count(model: TorchModel) -> int:
     if not isinstance(model.module, nn.Module):
         return len(model.module.graph_signature.user_inputs)
-    return max(
-        sum(
-            p.default is p.empty and p.kind is not p.VAR_KEYWORD
-            for p in signature(model.module.forward).parameters.values()
-        ),
-        1,
-    )
+    parameters = signature(model.module.forward).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    return max(len(required), 1)
 
 
 def _example(model: TorchModel, sample: Sample | None, shapes: Shapes, preprocess: Preprocess | None) -> Sample:

@@ -130,7 +130,8 @@ def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
     require(a.ndim == 2)
-    a, b = a.T if transA else a, b.T if transB else b
+    a = a.T if transA else a
+    b = b.T if transB else b
     return alpha * (a @ b) if c is None else torch.addmm(c, a, b, alpha=alpha, beta=beta)
 
 

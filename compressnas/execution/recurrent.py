@@ -78,9 +78,15 @@ def _fused(kind: str, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, states: lis
 
 
 def _cell(
-    kind: str, activations: list[Any], linear_before_reset: int, x: Tensor, own: Any, read: Tensor, states: list[Tensor]
+    kind: str,
+    activations: list[Any],
+    linear_before_reset: int,
+    x: Tensor,
+    recurrence: Any,
+    read: Tensor,
+    states: list[Tensor],
 ) -> list[Tensor]:
-    r, bias = own
+    r, bias = recurrence
     recalled = torch.addmm(bias, read, r.T)
     if kind == "RNN":
         return [activations[0](x + recalled)]
@@ -95,12 +101,12 @@ def _cell(
 
 
 def _loop(
-    cell: Any, x: Tensor, own: Any, states: list[Tensor], lengths: Tensor | None, backwards: bool, recall: Recall
+    cell: Any, x: Tensor, recurrence: Any, states: list[Tensor], lengths: Tensor | None, backwards: bool, recall: Recall
 ) -> list[Tensor]:
     outputs = []
     steps = list(enumerate(x.unbind()))
     for step, projected in reversed(steps) if backwards else steps:
-        updated = cell(projected, own, recall(states[0]), states)
+        updated = cell(projected, recurrence, recall(states[0]), states)
         output = updated[0]
         if lengths is not None:
             live = (step < lengths)[:, None]

@@ -14,6 +14,8 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Operator:
+    """An operator is the torch function for one ONNX operator, with how to pass it its inputs."""
+
     function: Callable[..., Any]
     python_inputs: frozenset[int]  # Passed as lists and numbers, not as tensors.
     keywords: frozenset[str]  # Besides attributes, it may ask for `opset` and `output_count`.

@@ -23,7 +23,7 @@ def filler(*shape: int, fan: int = 0) -> np.ndarray:
 
 
 class Builder:
-    """`add("Relu", x)` adds a node and returns its output's name. Arrays among the inputs become constants."""
+    """A builder writes a graph: `add("Relu", x)` adds a node and returns its output's name. Arrays become constants."""
 
     def __init__(self, opset: int = 13, prefix: str = "") -> None:
         self.feed: Feed = {}

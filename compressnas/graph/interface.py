@@ -22,6 +22,8 @@ _STATE_NAME = re.compile(r"state|hidden|cache|memory|^(in_|out_|new_|next_)?[hc]
 
 @dataclass(frozen=True)
 class Input:
+    """An input is the name, element type and sizes of one tensor that a caller gives the model."""
+
     name: str
     dtype: np.dtype
     dims: tuple[int | None, ...]  # None is a dynamic size.
@@ -33,6 +35,8 @@ class Input:
 
 @dataclass(frozen=True)
 class Interface:
+    """An interface lists a model's inputs and outputs, and which outputs are fed back as states."""
+
     inputs: tuple[Input, ...]
     outputs: tuple[str, ...]
     states: dict[str, str]  # State input -> the output that the caller feeds back into it.
@@ -101,10 +105,12 @@ def _recurrent_slot(value: ir.Value, *, forward: bool) -> tuple[str, int] | None
 
 def _state_pairs(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> dict[str, str]:
     def returns(state: ir.Value, output: ir.Value) -> bool:
-        ours, theirs = _dims(state), _dims(output)
+        ours = _dims(state)
+        theirs = _dims(output)
         if len(ours) != len(theirs) or any(a and b and a != b for a, b in zip(ours, theirs, strict=True)):
             return False
-        entering, leaving = _recurrent_slot(state, forward=True), _recurrent_slot(output, forward=False)
+        entering = _recurrent_slot(state, forward=True)
+        leaving = _recurrent_slot(output, forward=False)
         if entering and leaving:
             return entering[1] == leaving[1] and _same_layers(state, leaving[0])
         return bool(_STATE_NAME.search(state.name) and _STATE_NAME.search(output.name))
@@ -127,8 +133,8 @@ def _same_layers(state: ir.Value, layer: str) -> bool:
 def _enters_recurrence(value: ir.Value) -> bool:
     """Whether a value reaches a recurrent layer, as its input or its state, with the leading axes as they were."""
     reached = [value]
-    for own in reached:
-        for node, index in own.uses():
+    for source in reached:
+        for node, index in source.uses():
             if operator(node) in RECURRENT and index in (0, 5, 6):
                 return not attribute(node, "layout")
             if operator(node) in _AXIS_KEEPING or (operator(node) == "Gather" and index == 1):

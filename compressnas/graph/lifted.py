@@ -26,7 +26,8 @@ def _lift_int8(model: ir.Model) -> set[str]:
         elif kind in ("QuantizeLinear", "DequantizeLinear") or (kind == "Sum" and len(node.inputs) == 1):
             _bypass(node)
         elif kind == "MatMulInteger" and operator(cast := sole_user(node.outputs[0])) == "Cast":
-            scaling, source = sole_user(cast.outputs[0]), node.inputs[0].producer()
+            scaling = sole_user(cast.outputs[0])
+            source = node.inputs[0].producer()
             if operator(source) == "DynamicQuantizeLinear" and scaling and constant(node.inputs[1]) is not None:
                 nodes.become(scaling, "MatMul", [source.inputs[0], _zeros(node, constant(node.inputs[1]).shape)])
                 low.add(scaling.name)
@@ -34,14 +35,15 @@ def _lift_int8(model: ir.Model) -> set[str]:
             for index in (1, 2):
                 node.replace_input_with(index, _zeros(node, constant(node.inputs[index]).swapaxes(1, 2).shape))
             node.resize_inputs(8)
-            node.op_type, node.domain = "LSTM", ""
+            node.op_type = "LSTM"
+            node.domain = ""
             low.add(node.name)
     return low
 
 
 def _lift_fp16(model: ir.Model) -> set[str]:
     half = ir.DataType.FLOAT16
-    low = {node.name for node in model.graph if (own := weight(node)) is not None and own.dtype == half}
+    low = {node.name for node in model.graph if (stored := weight(node)) is not None and stored.dtype == half}
     if not low or any(value.dtype == half for value in (*model.graph.inputs, *model.graph.outputs)):
         return set()
     for node in model.graph:
@@ -51,7 +53,8 @@ def _lift_fp16(model: ir.Model) -> set[str]:
                 _bypass(node)
     for value in list(model.graph.initializers.values()):
         if value.dtype == half:
-            array, value.const_value = constant(value), None
+            array = constant(value)
+            value.const_value = None
             nodes.set_constant(value, array.astype(np.float32))
     return low
 

@@ -19,6 +19,8 @@ from compressnas.graph.nodes import (
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear layer is a convolution, Gemm or MatMul whose kernel and bias can be read and replaced."""
+
     node: ir.Node
     bias_add: ir.Node | None  # MatMul's bias is a node of its own.
 

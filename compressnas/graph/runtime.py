@@ -96,8 +96,10 @@ class Trace:
         return self.small[value.name].reshape(-1).tolist() if value is not None else default
 
     def slices(self, node: ir.Node) -> list[tuple[int, slice]]:
-        starts, ends = self.argument(node, "starts", 1), self.argument(node, "ends", 2)
-        axes, steps = self.argument(node, "axes", 3, range(len(ends))), self.argument(node, "steps", 4, [1] * len(ends))
+        starts = self.argument(node, "starts", 1)
+        ends = self.argument(node, "ends", 2)
+        axes = self.argument(node, "axes", 3, range(len(ends)))
+        steps = self.argument(node, "steps", 4, [1] * len(ends))
         return list(zip(axes, map(slice, starts, ends, steps), strict=True))
 
     def pads(self, node: ir.Node) -> list[tuple[int, int, int]]:

@@ -76,7 +76,8 @@ def graph(edges: Sequence[Sequence[Any]]) -> bytes:
                 0, place, name, ha="center", va="center", bbox={"boxstyle": "round", "fc": "#e3effc", "ec": ACCENT}
             )
         for source, end, label in edges:
-            first, last = names.index(source), names.index(end)
+            first = names.index(source)
+            last = names.index(end)
             reach = 0.8 * (-1) ** first * (last - first - 1) ** 0.7 / max(rows - 2, 2) ** 0.7
             axes.plot([0, reach, 0], [first, (first + last) / 2, last], color=FAINT, lw=1)
             axes.text(reach, (first + last) / 2, label, ha="center", va="center", size=8, backgroundcolor="white")

@@ -30,11 +30,16 @@ def _rows(path: Path) -> tuple[list[list[str]], str]:
 
 
 class Benchmark(Space):
+    """A benchmark is the space of the architectures that a table lists, with their recorded metrics."""
+
     def __init__(self, path: Path, family: Family, needed: Sequence[str], optional: Sequence[str] = ()) -> None:
         """A row counts if it has every needed column. Others are NaN where they are blank."""
         super().__init__(family.sizes)
-        self.family, self._path = family, path
-        self.ordered, self.anchors, self.links = family.ordered, family.anchors, family.links
+        self.family = family
+        self._path = path
+        self.ordered = family.ordered
+        self.anchors = family.anchors
+        self.links = family.links
         rows, self._delimiter = _rows(path)
         self._header = [name.strip().lower() for name in (rows or [[]])[0]]
         lines = {number: row for number, row in enumerate(rows[1:], 2) if any(map(str.strip, row))}
@@ -47,21 +52,24 @@ class Benchmark(Space):
         if not whole.any():
             raise InputError(f"{path} has no row with {' and '.join(needed) or 'an architecture'}.")
         self.plans = self._architectures(lines)[whole]
-        self.columns = {name: own[whole] for name, own in columns.items()}
+        self.columns = {name: column[whole] for name, column in columns.items()}
         self._by_plan = {plan.tobytes(): row for row, plan in reversed(list(enumerate(self.plans)))}
         self._by_key: dict[Hashable, int] = {}
 
     def _position(self, *names: str) -> int:
-        for name in (own.strip().lower() for own in names):
+        for name in (given.strip().lower() for given in names):
             if self._header.count(name) > 1:
                 raise InputError(f"{self._path} has two columns named '{name}'; rename one.")
             if name in self._header:
                 return self._header.index(name)
-        shown = ", ".join(self._header[:12]) + ", ..." * (len(self._header) > 12)
+        shown = ", ".join(self._header[:12])
+        if len(self._header) > 12:
+            shown += ", ..."
         raise InputError(f"{self._path} has no column '{names[0]}'; it has {shown[:300] or 'none'}.")
 
     def _numbers(self, name: str, lines: dict[int, list[str]]) -> np.ndarray:
-        position, numbers = self._position(name), []
+        position = self._position(name)
+        numbers = []
         for number, row in lines.items():
             text = row[position].strip().removesuffix("%")
             try:  # Spreadsheets that write semicolons write decimal commas.
@@ -77,7 +85,7 @@ class Benchmark(Space):
         positions = [self._position(name) for name in (sorted(whole)[:1] or self.family.columns)]
         plans = []
         for number, row in lines.items():
-            text = " ".join(row[own].strip() for own in positions)
+            text = " ".join(row[position].strip() for position in positions)
             try:
                 plans.append(self.family.parse(text))
             except ValueError:

@@ -22,9 +22,8 @@ Numbers = str | int | Sequence[int] | None
 
 
 def _numbers(given: Numbers, option: str) -> list[int]:
-    words = re.split(
-        r"[\s,]+", str(given if isinstance(given, str | int | None) else list(map(int, given))).strip("[]() ")
-    )
+    text = str(given if isinstance(given, str | int | None) else list(map(int, given)))
+    words = re.split(r"[\s,]+", text.strip("[]() "))
     if not all(word.isdecimal() and len(word) < 10 for word in words):
         raise InputError(f"The space 'widths' needs {option}, as in 8,16,64.")
     return list(map(int, words))
@@ -52,7 +51,7 @@ def open_space(space: Any, network: Any, least: Numbers, most: Numbers, steps: N
         return Widths(
             _named(network, NETWORKS, "network"), *bounds, None if steps is None else _numbers(steps, "--width-steps")
         )
-    if any(own is not None for own in (network, least, most, steps)):
+    if any(option is not None for option in (network, least, most, steps)):
         raise InputError("--network and the widths are for --space widths; leave them out.")
     family = found if isinstance(found, Family) or not callable(found) else found()
     if not isinstance(family, Family):

@@ -23,9 +23,12 @@ Genotype = Sequence[tuple[str, int]]  # Two of (operation, input state) for each
 
 
 class Halving(nn.Module):
+    """A halving keeps every second pixel, with half the channels offset by one."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.even, self.odd = conv(inputs, outputs // 2, 1, 2), conv(inputs, outputs // 2, 1, 2)
+        self.even = conv(inputs, outputs // 2, 1, 2)
+        self.odd = conv(inputs, outputs // 2, 1, 2)
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,29 +48,38 @@ def _operation(name: str, width: int, stride: int) -> nn.Module:
 
 
 class Cell(nn.Module):
+    """A cell has four nodes, each of which sums two operations on earlier states."""
+
     def __init__(self, genotype: Genotype, inputs: Sequence[int], width: int, reducing: bool, oversized: bool) -> None:
         super().__init__()
         self.older = Halving(inputs[0], width) if oversized else relu_conv_bn(inputs[0], width)
         self.newer = relu_conv_bn(inputs[1], width)
         self._sources = [source for _, source in genotype]
-        self.operations = nn.ModuleList(_operation(name, width, 1 + (reducing and own < 2)) for name, own in genotype)
+        self.operations = nn.ModuleList(
+            _operation(name, width, 2 if reducing and source < 2 else 1) for name, source in genotype
+        )
 
     def forward(self, older: Tensor, newer: Tensor) -> Tensor:
         states = [self.older(older), self.newer(newer)]
         for node in range(NODES):
-            left, right = (self.operations[own](states[self._sources[own]]) for own in (2 * node, 2 * node + 1))
+            left, right = (self.operations[edge](states[self._sources[edge]]) for edge in (2 * node, 2 * node + 1))
             states.append(left + right)
         return torch.cat(states[2:], 1)
 
 
 class Network(nn.Module):
+    """A network stacks cells, and halves the resolution after each third of them."""
+
     def __init__(self, normal: Genotype, reduction: Genotype, task: Task, width: int = 16, depth: int = 8) -> None:
         super().__init__()
-        self.stem, self.cells = conv_bn(task.shape[0], 3 * width, 3), nn.ModuleList()
-        widths, reductions = [3 * width] * 2, (depth // 3, 2 * depth // 3)
+        self.stem = conv_bn(task.shape[0], 3 * width, 3)
+        self.cells = nn.ModuleList()
+        widths = [3 * width] * 2
+        reductions = (depth // 3, 2 * depth // 3)
         for index in range(depth):
             reducing = index in reductions
-            width *= 1 + reducing
+            if reducing:
+                width *= 2
             self.cells.append(
                 Cell(reduction if reducing else normal, widths[-2:], width, reducing, index - 1 in reductions)
             )
@@ -82,7 +94,7 @@ class Network(nn.Module):
 
 
 class Darts(Family):
-    """For each node: its pair of inputs, and an operation on each."""
+    """The DARTS space chooses for each node a pair of inputs, and an operation on each."""
 
     takes = "images"
     published = Recipe(samples=128, steps=250, rate=0.025, decay=3e-4, trees=98)
@@ -100,19 +112,19 @@ class Darts(Family):
         return sources, np.delete(plans, np.s_[::3], axis=1)
 
     def genotype(self, plan: Plan) -> list[tuple[str, int]]:
-        sources, operations = (own[0].tolist() for own in self._wiring(plan[None]))
-        return [(OPERATIONS[own], source) for own, source in zip(operations, sources, strict=True)]
+        sources, operations = (rows[0].tolist() for rows in self._wiring(plan[None]))
+        return [(OPERATIONS[index], source) for index, source in zip(operations, sources, strict=True)]
 
     def _plan(self, genotype: Genotype) -> Plan:
         plan = []
         for node, pairs in enumerate(PAIRS):
-            (left, first), (right, second) = sorted(genotype[2 * node : 2 * node + 2], key=lambda own: own[1])
+            (left, first), (right, second) = sorted(genotype[2 * node : 2 * node + 2], key=lambda edge: edge[1])
             plan += [pairs.tolist().index([first, second]), OPERATIONS.index(left), OPERATIONS.index(right)]
         return np.array(plan)
 
     def describe(self, plan: Plan) -> str:
-        own = self.genotype(plan)
-        return f"Genotype(normal={own}, normal_concat=[2, 3, 4, 5], reduce={own}, reduce_concat=[2, 3, 4, 5])"
+        cell = self.genotype(plan)
+        return f"Genotype(normal={cell}, normal_concat=[2, 3, 4, 5], reduce={cell}, reduce_concat=[2, 3, 4, 5])"
 
     def parse(self, text: str) -> Plan:
         found = [(name, int(source)) for name, source in re.findall(r"(\w+)['\"], *(\d)", text)]
@@ -129,9 +141,10 @@ class Darts(Family):
 
     def mode(self, plans: np.ndarray) -> Plan:
         """Each node's two most frequent inputs, and then the most frequent operation on each."""
-        genotypes, found = [self.genotype(plan) for plan in plans], []
+        genotypes = [self.genotype(plan) for plan in plans]
+        found = []
         for node in range(NODES):
-            edges = [edge for own in genotypes for edge in own[2 * node : 2 * node + 2]]
+            edges = [edge for genotype in genotypes for edge in genotype[2 * node : 2 * node + 2]]
             for source, _ in Counter(source for _, source in edges).most_common(2):
                 found.append(Counter(edge for edge in edges if edge[1] == source).most_common(1)[0][0])
         return self._plan(found)

@@ -16,6 +16,8 @@ Edge = tuple[str, str, str]  # From, to, and the operation between them.
 
 @dataclass(frozen=True)
 class Task:
+    """A task gives the shape of a network's input and the number of its classes."""
+
     shape: tuple[int, ...]  # Of one sample.
     classes: int
     vocabulary: int = 0  # Where the samples are tokens, how many there are.
@@ -23,7 +25,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a candidate is trained on one batch for its RMI score."""
+    """A recipe says how a candidate is trained on one batch for its RMI score."""
 
     samples: int = 32
     steps: int = 40
@@ -38,6 +40,8 @@ class Recipe:
 
 
 class Family(Space, ABC):
+    """A family is a space whose plans are neural networks."""
+
     takes = "anything"  # Or "images", or "tokens".
     columns: Sequence[str] = ("arch",)  # Of a benchmark table; joined by spaces, they give the notation.
     quick = published = Recipe()
@@ -51,10 +55,8 @@ class Family(Space, ABC):
 
     def parse(self, text: str) -> Plan:
         """The reverse of `describe`. Raises ValueError."""
-        names = [
-            [self.option(choice, own) or str(own) for own in range(size)] for choice, size in enumerate(self.sizes)
-        ]
-        return np.array([own.index(word) for own, word in zip(names, text.split(), strict=True)])
+        names = [[self.option(choice, i) or str(i) for i in range(size)] for choice, size in enumerate(self.sizes)]
+        return np.array([known.index(word) for known, word in zip(names, text.split(), strict=True)])
 
     def features(self, plans: np.ndarray) -> np.ndarray:
         """Non-negative amounts of which the latency is about a weighted sum. Fewer take less timing to fit."""
@@ -78,20 +80,21 @@ class Family(Space, ABC):
 
 
 class Choices(Family):
-    """A space from named options and a function `build(task, **chosen)` that makes the network."""
+    """This space is made of named options and a function `build(task, **chosen)` that makes the network."""
 
     def __init__(self, build: Callable[..., nn.Module], **options: Sequence[Any]) -> None:
         if not options or not all(map(len, options.values())):
             raise InputError("A space needs one or more choices, each with one or more options.")
-        super().__init__([len(own) for own in options.values()])
-        self.function, self._options = build, options
+        super().__init__([len(values) for values in options.values()])
+        self.function = build
+        self._options = options
 
     def _chosen(self, plan: Plan) -> Mapping[str, Any]:
-        return {name: own[index] for (name, own), index in zip(self._options.items(), plan, strict=True)}
+        return {name: values[index] for (name, values), index in zip(self._options.items(), plan, strict=True)}
 
     def option(self, choice: int, index: int) -> str:
-        name, own = list(self._options.items())[choice]
-        return f"{name}={getattr(own[index], '__name__', own[index])}".replace(" ", "")
+        name, values = list(self._options.items())[choice]
+        return f"{name}={getattr(values[index], '__name__', values[index])}".replace(" ", "")
 
     def build(self, plan: Plan, task: Task, shallow: bool = False) -> nn.Module:
         return self.function(task, **self._chosen(plan))

@@ -14,8 +14,11 @@ from compressnas.spaces.parts import conv_bn_relu, head
 from compressnas.strategies.space import Plan
 
 OPERATIONS = ("conv3x3-bn-relu", "conv1x1-bn-relu", "maxpool3x3")
-VERTICES, MAX_EDGES = 7, 9
-WIDTH, STACKS, CELLS = 128, 3, 3
+VERTICES = 7
+MAX_EDGES = 9
+WIDTH = 128
+STACKS = 3
+CELLS = 3
 _UPPER = np.triu_indices(VERTICES, 1)
 _EDGES = len(_UPPER[0])
 
@@ -66,7 +69,7 @@ def fingerprint(matrix: np.ndarray, inner: Sequence[int]) -> str:
     digests = list(map(digest, zip(matrix.sum(1).tolist(), matrix.sum(0).tolist(), [-1, *inner, -2], strict=True)))
     for _ in matrix:
         sides = [
-            ["".join(sorted(digests[i] for i in np.flatnonzero(row))) for row in own] for own in (matrix.T, matrix)
+            ["".join(sorted(digests[i] for i in np.flatnonzero(row))) for row in rows] for rows in (matrix.T, matrix)
         ]
         digests = [digest("|".join(parts)) for parts in zip(*sides, digests, strict=True)]
     return digest(sorted(digests))
@@ -74,39 +77,51 @@ def fingerprint(matrix: np.ndarray, inner: Sequence[int]) -> str:
 
 def vertex_channels(matrix: np.ndarray, outputs: int) -> list[int]:
     """Of the inner vertices and the output. Those that feed the output share its channels."""
-    feeding, channels = np.flatnonzero(matrix[1:, -1]) + 1, np.zeros(len(matrix), int)
-    channels[feeding] = [len(own) for own in np.array_split(range(outputs), len(feeding))] if len(feeding) else []
+    feeding = np.flatnonzero(matrix[1:, -1]) + 1
+    channels = np.zeros(len(matrix), int)
+    if len(feeding):
+        channels[feeding] = [len(share) for share in np.array_split(range(outputs), len(feeding))]
     for vertex in reversed(range(1, len(matrix) - 1)):
         channels[vertex] = channels[vertex] or channels[matrix[vertex]].max()
     return [*channels[:-1].tolist(), outputs]
 
 
 class Cell(nn.Module):
+    """A cell applies an operation at each inner vertex, and joins those that feed its output."""
+
     def __init__(self, matrix: np.ndarray, inner: Sequence[int], inputs: int, outputs: int) -> None:
         super().__init__()
-        self._matrix, self._channels = matrix, vertex_channels(matrix, outputs)
+        self._matrix = matrix
+        self._channels = vertex_channels(matrix, outputs)
         self.projections = nn.ModuleDict(
             {str(v): conv_bn_relu(inputs, self._channels[v]) for v in np.flatnonzero(matrix[0])}
         )
         self.operations = nn.ModuleList(
-            nn.MaxPool2d(3, 1, 1) if own == 2 else conv_bn_relu(width, width, (3, 1)[own])
-            for own, width in zip(inner, self._channels[1:-1], strict=True)
+            nn.MaxPool2d(3, 1, 1) if operation == 2 else conv_bn_relu(width, width, (3, 1)[operation])
+            for operation, width in zip(inner, self._channels[1:-1], strict=True)
         )
 
     def forward(self, x: Tensor) -> Tensor:
         values = [x]
         for vertex, width in enumerate(self._channels[1:], 1):
             sources = (np.flatnonzero(self._matrix[1:, vertex]) + 1).tolist()
-            terms = [values[own][:, :width] if self._channels[own] > width else values[own] for own in sources]
+            terms = [
+                values[source][:, :width] if self._channels[source] > width else values[source] for source in sources
+            ]
             if vertex == len(self._matrix) - 1 and len(terms) > 1:
                 terms = [torch.cat(terms, 1)]
-            total = reduce(torch.add, terms + ([self.projections[str(vertex)](x)] if self._matrix[0, vertex] else []))
+            if self._matrix[0, vertex]:
+                terms.append(self.projections[str(vertex)](x))
+            total = reduce(torch.add, terms)
             values.append(self.operations[vertex - 1](total) if vertex <= len(self.operations) else total)
         return values[-1]
 
 
 class Nb101(Family):
-    takes, columns = "images", ("adjacency", "ops")
+    """The NAS-Bench-101 space chooses one cell of up to seven vertices and nine edges."""
+
+    takes = "images"
+    columns = ("adjacency", "ops")
     quick = Recipe(samples=16, steps=50, side=16, shallow=True)
 
     def __init__(self) -> None:
@@ -142,14 +157,15 @@ class Nb101(Family):
     def describe(self, plan: Plan) -> str:
         matrix, inner = self.cell(plan)
         rows = "/".join("".join(map(str, row)) for row in matrix.astype(int).tolist())
-        return " ".join([rows, "input", *(OPERATIONS[own] for own in inner), "output"])
+        return " ".join([rows, "input", *(OPERATIONS[index] for index in inner), "output"])
 
     def parse(self, text: str) -> Plan:
         rows, _, *inner, _ = text.split()
         given = np.array([["01".index(bit) for bit in row] for row in rows.split("/")])
         if given.shape != (len(inner) + 2,) * 2 or len(given) > VERTICES or np.tril(given).any():
             raise ValueError("its matrix is not upper triangular, with a row for each of up to seven operations")
-        matrix, places = np.zeros((VERTICES, VERTICES), int), [*range(len(given) - 1), VERTICES - 1]
+        matrix = np.zeros((VERTICES, VERTICES), int)
+        places = [*range(len(given) - 1), VERTICES - 1]
         matrix[np.ix_(places, places)] = given
         return np.array([*matrix[_UPPER], *map(OPERATIONS.index, inner), *[0] * (VERTICES - len(given))])
 
@@ -159,20 +175,24 @@ class Nb101(Family):
         shares = matrices[:, :, -1] / np.maximum(matrices[:, 1:, -1].sum(1, keepdims=True), 1)
         for vertex in reversed(range(1, VERTICES - 1)):
             shares[:, vertex] += (shares[:, vertex] == 0) * (shares * matrices[:, vertex]).max(1)
-        inner, shares[:, -1] = shares[:, 1:-1], 1
-        work = [(inner**power * (plans[:, _EDGES:] == own)).sum(1) for own, power in enumerate((2, 2, 1))]
+        inner = shares[:, 1:-1]
+        shares[:, -1] = 1
+        work = [(inner**power * (plans[:, _EDGES:] == index)).sum(1) for index, power in enumerate((2, 2, 1))]
         return np.stack([*work, (shares * matrices[:, 0]).sum(1), (shares * matrices.sum(1)).sum(1)], axis=1)
 
     def edges(self, plan: Plan) -> list[Edge]:
         matrix, inner = self.cell(plan)
-        names = ["input", *(f"{vertex}: {OPERATIONS[own]}" for vertex, own in enumerate(inner, 1)), "output"]
+        names = ["input", *(f"{vertex}: {OPERATIONS[index]}" for vertex, index in enumerate(inner, 1)), "output"]
         return [(names[source], names[end], "") for end, source in np.argwhere(matrix.T)]
 
     def build(self, plan: Plan, task: Task, shallow: bool = False) -> nn.Module:
         width = WIDTH // 4 if shallow else WIDTH
         layers: list[nn.Module] = [conv_bn_relu(task.shape[0], width, 3)]
         for stack, index in product(range(STACKS), range(1 if shallow else CELLS)):
-            wider = stack > 0 and index == 0
-            layers += [nn.MaxPool2d(2, ceil_mode=True)] * wider + [Cell(*self.cell(plan), width, width * (1 + wider))]
-            width *= 1 + wider
+            outputs = width
+            if stack > 0 and index == 0:
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
+                outputs = 2 * width
+            layers.append(Cell(*self.cell(plan), width, outputs))
+            width = outputs
         return nn.Sequential(*layers, head(width, task.classes))

@@ -15,7 +15,9 @@ from compressnas.strategies.space import Plan
 OPERATIONS = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
 NONE, SKIP, CONV_1, CONV_3, POOL = range(5)
 EDGES = ((0, 1), (0, 2), (1, 2), (0, 3), (1, 3), (2, 3))
-WIDTHS, CELLS, SHALLOW_CELLS = (16, 32, 64), 5, 2
+WIDTHS = (16, 32, 64)
+CELLS = 5
+SHALLOW_CELLS = 2
 _NOTATION = "|{}~0|+|{}~0|{}~1|+|{}~0|{}~1|{}~2|"
 _PATTERN = re.compile(re.escape(_NOTATION).replace(r"\{\}", r"(\w+)"))
 
@@ -42,16 +44,18 @@ def _key(plan: tuple[int, ...]) -> str:
 
 
 class Cell(nn.Module):
+    """A cell sums, at each node, the operations on the edges that reach it."""
+
     def __init__(self, plan: Plan, width: int) -> None:
         super().__init__()
-        self._edges = [(*edge, own) for edge, own in zip(EDGES, plan.tolist(), strict=True) if own != NONE]
+        self._edges = [(*edge, kind) for edge, kind in zip(EDGES, plan.tolist(), strict=True) if kind != NONE]
         makers: dict[int, Callable[[], nn.Module]] = {
             SKIP: nn.Identity,
             CONV_1: lambda: conv_bn(width, width, 1),
             CONV_3: lambda: conv_bn(width, width, 3),
             POOL: lambda: nn.AvgPool2d(3, 1, 1, count_include_pad=False),
         }
-        self.operations = nn.ModuleList(makers[own]() for *_, own in self._edges)
+        self.operations = nn.ModuleList(makers[kind]() for *_, kind in self._edges)
 
     def forward(self, x: Tensor) -> Tensor:
         terms: list[list[Tensor]] = [[x], [], [], []]
@@ -63,6 +67,8 @@ class Cell(nn.Module):
 
 
 class Reduction(nn.Module):
+    """A reduction is a residual block that halves the resolution."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(relu_conv_bn(inputs, outputs, 3, 2), relu_conv_bn(outputs, outputs, 3))
@@ -73,6 +79,8 @@ class Reduction(nn.Module):
 
 
 class Nb201(Family):
+    """The NAS-Bench-201 space chooses one of five operations for each of six edges."""
+
     takes = "images"
     published = Recipe(steps=150)
     quick = Recipe(samples=16, steps=70, side=16, shallow=True, leaders=16, per_weight=True)
@@ -87,7 +95,7 @@ class Nb201(Family):
         return _key(tuple(plan.tolist()))
 
     def describe(self, plan: Plan) -> str:
-        return _NOTATION.format(*(OPERATIONS[own] for own in plan))
+        return _NOTATION.format(*(OPERATIONS[kind] for kind in plan))
 
     def parse(self, text: str) -> Plan:
         match = _PATTERN.fullmatch(text.strip())
@@ -95,20 +103,20 @@ class Nb201(Family):
 
     def features(self, plans: np.ndarray) -> np.ndarray:
         plans = live(plans)
-        counts = [(plans == own).sum(1) for own in (CONV_1, CONV_3, POOL)]
-        sums = sum(np.maximum((plans[:, own] != NONE).sum(1) - 1, 0) for own in (slice(1, 3), slice(3, 6)))
+        counts = [(plans == kind).sum(1) for kind in (CONV_1, CONV_3, POOL)]
+        sums = sum(np.maximum((plans[:, edges] != NONE).sum(1) - 1, 0) for edges in (slice(1, 3), slice(3, 6)))
         return np.stack([*counts, sums], axis=1)
 
     def edges(self, plan: Plan) -> list[Edge]:
         names = ("input", "1", "2", "output")
-        found = [
-            (names[a], names[b], OPERATIONS[own]) for (a, b), own in zip(EDGES, live(plan[None])[0], strict=True) if own
-        ]
+        operations = zip(EDGES, live(plan[None])[0], strict=True)
+        found = [(names[source], names[end], OPERATIONS[kind]) for (source, end), kind in operations if kind != NONE]
         return found or [("input", "output", "none")]
 
     def build(self, plan: Plan, task: Task, shallow: bool = False) -> nn.Module:
         layers: list[nn.Module] = [conv_bn(task.shape[0], WIDTHS[0], 3)]
         for stage, width in enumerate(WIDTHS):
-            layers += [Reduction(width // 2, width)] if stage else []
+            if stage:
+                layers.append(Reduction(width // 2, width))
             layers += [Cell(live(plan[None])[0], width) for _ in range(SHALLOW_CELLS if shallow else CELLS)]
         return nn.Sequential(*layers, nn.BatchNorm2d(WIDTHS[-1]), nn.ReLU(), head(WIDTHS[-1], task.classes))

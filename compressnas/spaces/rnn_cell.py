@@ -12,7 +12,8 @@ from compressnas.graph.builder import Builder
 from compressnas.spaces.family import Edge, Family, Recipe, Task
 from compressnas.strategies.space import Plan
 
-COMBINERS, ACTIVATIONS = ("add", "mul"), ("identity", "tanh", "sigmoid", "relu")
+COMBINERS = ("add", "mul")
+ACTIVATIONS = ("identity", "tanh", "sigmoid", "relu")
 LAYERS = 2
 
 Apply = Callable[..., Any]  # (operation, *operands), in PyTorch or in ONNX.
@@ -31,11 +32,14 @@ def step(
     def activated(node: int, x: Any) -> Any:
         return apply(ACTIVATIONS[tree[2 * node + 1]], x) if tree[2 * node + 1] else x
 
-    leaves, values, new_memory = len(inputs), list[Any](), None
+    leaves = len(inputs)
+    values = list[Any]()
+    new_memory = None
     for node in range(2 * leaves - 1):
         pair = (inputs[node], states[node]) if node < leaves else values[2 * (node - leaves) :][:2]
         combined = apply(COMBINERS[tree[2 * node]], *pair)
-        new_memory = combined if node == remembered else new_memory
+        if node == remembered:
+            new_memory = combined
         value = activated(node, combined)
         if node == injected:
             value = activated(2 * leaves - 1, apply(COMBINERS[tree[-2]], value, memory))
@@ -44,19 +48,21 @@ def step(
 
 
 class Layer(nn.Module):
+    """A layer runs one cell over every step of a sequence."""
+
     def __init__(self, plan: Plan, leaves: int, width: int) -> None:
         super().__init__()
-        self.plan, self.leaves, self.width = plan.tolist(), leaves, width
-        self.from_input, self.from_state = (
-            nn.Linear(width, leaves * width),
-            nn.Linear(width, leaves * width, bias=False),
-        )
+        self.plan = plan.tolist()
+        self.leaves = leaves
+        self.width = width
+        self.from_input = nn.Linear(width, leaves * width)
+        self.from_state = nn.Linear(width, leaves * width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         state = memory = x.new_zeros(len(x), self.width)
         states = []
-        for own in self.from_input(x).unbind(1):
-            inputs, recurrent = (whole.split(self.width, 1) for whole in (own, self.from_state(state)))
+        for projected in self.from_input(x).unbind(1):
+            inputs, recurrent = (whole.split(self.width, 1) for whole in (projected, self.from_state(state)))
             state, memory = step(self.plan, in_torch, inputs, recurrent, memory)
             states.append(state)
         return torch.stack(states, 1)
@@ -73,23 +79,27 @@ def _scan(add: Builder, layer: Layer, x: str, zeros: str, prefix: str) -> str:
         for size in (layer.width, layer.width, layer.leaves * layer.width)
     )
     parts = [
-        body.several(layer.leaves, "Split", own, axis=1)
-        for own in (projected, body("MatMul", state, _array(layer.from_state.weight).T))
+        body.several(layer.leaves, "Split", whole, axis=1)
+        for whole in (projected, body("MatMul", state, _array(layer.from_state.weight).T))
     ]
     state, memory = step(
         layer.plan, lambda name, *operands: body(name.capitalize(), *operands), parts[0], parts[1], memory
     )
-    graph = body.model(*(body("Identity", own) for own in (state, memory, state))).graph
+    graph = body.model(*(body("Identity", value) for value in (state, memory, state))).graph
     projected = add("Add", add("MatMul", x, _array(layer.from_input.weight).T), _array(layer.from_input.bias))
     return add.several(3, "Scan", zeros, zeros, projected, body=graph, num_scan_inputs=1)[2]
 
 
 class RnnCell(Family):
+    """The recurrent cell space chooses how each node of a tree combines and activates its two inputs."""
+
     takes = "tokens"
     quick = published = Recipe(steps=25, rate=0.5, cosine=True)
 
     def __init__(self, leaves: int = 8, width: int = 64) -> None:
-        self._leaves, self._width, self._nodes = leaves, width, 2 * leaves - 1
+        self._leaves = leaves
+        self._width = width
+        self._nodes = 2 * leaves - 1
         super().__init__([len(COMBINERS), len(ACTIVATIONS)] * (self._nodes + 1) + [self._nodes] * 2)
 
     def option(self, choice: int, index: int) -> str | None:
@@ -101,8 +111,8 @@ class RnnCell(Family):
     def edges(self, plan: Plan) -> list[Edge]:
         words = self.describe(plan).split()
         names = [f"{node}: {words[2 * node]}, {words[2 * node + 1]}" for node in range(self._nodes)]
-        found = [("x, h", own, "") for own in names[: self._leaves]]
-        found += [(own, names[self._leaves + node // 2], "") for node, own in enumerate(names[:-1])]
+        found = [("x, h", name, "") for name in names[: self._leaves]]
+        found += [(name, names[self._leaves + node // 2], "") for node, name in enumerate(names[:-1])]
         return [
             *found,
             ("c", names[plan[-2]], ", ".join(words[-4:-2])),

@@ -12,12 +12,13 @@ from compressnas.errors import InputError
 from compressnas.spaces.family import Family, Recipe, Task
 from compressnas.strategies.space import Plan
 
-MAX_LEVELS, MAX_LAYERS = 4096, 200
+MAX_LEVELS = 4096
+MAX_LAYERS = 200
 BLOCK = 8
 
 
 class Widths(Family):
-    """`build(widths)` or `build(widths, task)` makes the network. Widths run from the least to the most."""
+    """This space chooses widths between the least and the most for `build(widths)` or `build(widths, task)`."""
 
     ordered = True
     quick = published = Recipe(steps=60, rate=0.05, cosine=True)
@@ -32,7 +33,8 @@ class Widths(Family):
         sized = np.ravel(least if steps is None else steps)
         if len(least) != len(most) or len(sized) not in (1, len(least)) or not 0 < len(least) <= MAX_LAYERS:
             raise InputError(f"The least widths, the greatest and the steps must be as many, and at most {MAX_LAYERS}.")
-        self._least, self._steps = np.array(least), np.resize(sized, len(least))
+        self._least = np.array(least)
+        self._steps = np.resize(sized, len(least))
         if min(*least, *sized) < 1 or (np.array(most) < self._least).any():
             raise InputError("Widths and steps must be 1 or more, and no least width above its greatest.")
         super().__init__(((most - self._least) // self._steps + 1).tolist())
@@ -62,16 +64,17 @@ class Widths(Family):
         return np.hstack([padded, padded**2, padded[:, 1:] * padded[:, :-1], *stairs])
 
     def edges(self, plan: Plan) -> list[tuple[str, str, str]]:
-        names = ["input", *(f"layer {i}: {own}" for i, own in enumerate(self.widths(plan).tolist(), 1)), "output"]
+        names = ["input", *(f"layer {i}: {width}" for i, width in enumerate(self.widths(plan).tolist(), 1)), "output"]
         return [(source, end, "") for source, end in pairwise(names)]
 
     def build(self, plan: Plan, task: Task, shallow: bool = False) -> nn.Module:
-        wants_task = sum(own.default is own.empty for own in signature(self.function).parameters.values()) > 1
-        return self.function(self.widths(plan).tolist(), *[task] * wants_task)
+        widths = self.widths(plan).tolist()
+        required = [p for p in signature(self.function).parameters.values() if p.default is p.empty]
+        return self.function(widths, task) if len(required) > 1 else self.function(widths)
 
 
 def _dense(widths: Sequence[int], classes: int) -> list[nn.Module]:
-    return [*(nn.Sequential(nn.Linear(*own), nn.ReLU()) for own in pairwise(widths)), nn.Linear(widths[-1], classes)]
+    return [*(nn.Sequential(nn.Linear(*pair), nn.ReLU()) for pair in pairwise(widths)), nn.Linear(widths[-1], classes)]
 
 
 def mlp(widths: Sequence[int], task: Task) -> nn.Module:
@@ -90,6 +93,8 @@ def lenet(widths: Sequence[int], task: Task) -> nn.Module:
 
 
 class _Lstm(nn.LSTM):
+    """This LSTM returns only its sequence, so that it can stand in an `nn.Sequential`."""
+
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(x)[0]
 
@@ -97,7 +102,7 @@ class _Lstm(nn.LSTM):
 def lstm(widths: Sequence[int], task: Task) -> nn.Module:
     """Scores for each step, from tokens through an embedding of 64, or from vectors."""
     first = [nn.Embedding(task.vocabulary, 64)] if task.vocabulary else []
-    layers = (_Lstm(*own, batch_first=True) for own in pairwise([64 if first else task.shape[-1], *widths]))
+    layers = (_Lstm(*pair, batch_first=True) for pair in pairwise([64 if first else task.shape[-1], *widths]))
     return nn.Sequential(*first, *layers, nn.Linear(widths[-1], task.classes))
 
 

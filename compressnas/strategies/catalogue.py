@@ -29,7 +29,8 @@ STRATEGIES: dict[str, Callable[[Search], Steps]] = {
 
 
 def check_strategy(name: str, also: str | None = None) -> str:
-    known, typed = [*filter(None, [also]), *STRATEGIES], name.strip().lower().replace("_", "-")
+    known = [*filter(None, [also]), *STRATEGIES]
+    typed = name.strip().lower().replace("_", "-")
     if typed not in known:
         raise InputError(f"There is no strategy '{name}'; choose among {', '.join(known)}.")
     return typed

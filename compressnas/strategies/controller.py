@@ -7,28 +7,38 @@ from torch import Tensor, nn
 from compressnas.strategies.search import FAILED, Search, Steps
 from compressnas.strategies.space import Space
 
-UNITS, LAYERS, INITIAL_RANGE = 35, 2, 0.08
-PUBLISHED_RATE, PUBLISHED_SAMPLES, HIGHEST_RATE = 0.0006, 12_800, 0.04
+UNITS = 35
+LAYERS = 2
+INITIAL_RANGE = 0.08
+PUBLISHED_RATE = 0.0006
+PUBLISHED_SAMPLES = 12_800
+HIGHEST_RATE = 0.04
 BASELINE_DECAY = 0.95
 DRAWS_PER_PLAN = 48
 
 
 class Controller(nn.Module):
+    """A controller is an LSTM that samples a plan one choice at a time."""
+
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__()
-        self._space, self._random = space, torch.Generator().manual_seed(seed)
+        self._space = space
+        self._random = torch.Generator().manual_seed(seed)
         self.lstm = nn.LSTM(UNITS, UNITS, LAYERS)
         self.tokens = nn.ModuleList(nn.Embedding(size, UNITS) for size in space.sizes)
         self.heads = nn.ModuleList(nn.Linear(UNITS, size) for size in space.sizes)
         self.start, self.anchor = (nn.Parameter(torch.empty(1, UNITS)) for _ in range(2))
-        self.earlier, self.current, self.attention = (nn.Linear(UNITS, own, bias=False) for own in (UNITS, UNITS, 1))
+        self.earlier, self.current, self.attention = (nn.Linear(UNITS, size, bias=False) for size in (UNITS, UNITS, 1))
         for weight in self.parameters():
             nn.init.uniform_(weight, -INITIAL_RANGE, INITIAL_RANGE, generator=self._random)
 
     def forward(self, count: int, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Sampled plans, or the given ones, with their log-probabilities."""
-        x, state, anchors = self.start.expand(count, -1), None, []
-        picks, total = [], torch.zeros(count)
+        x = self.start.expand(count, -1)
+        state = None
+        anchors = []
+        picks = []
+        total = torch.zeros(count)
         for choice, (token, head) in enumerate(zip(self.tokens, self.heads, strict=True)):
             if choice in self._space.anchors:
                 hidden, state = self.lstm(x[None], state)
@@ -49,18 +59,21 @@ class Controller(nn.Module):
 
 
 def reinforce(search: Search) -> Steps:
-    controller, batch, baseline = Controller(search.space, search.options.seed), search.options.batch, None
+    controller = Controller(search.space, search.options.seed)
+    batch = search.options.batch
+    baseline = None
     optimiser = torch.optim.Adam(controller.parameters())
     while True:
         with torch.no_grad():
             drawn = controller(DRAWS_PER_PLAN * batch)[0].numpy()
         plans = search.new(drawn[search.feasible.fits(drawn)], batch)
-        plans = np.vstack([plans, search.draw(batch - len(plans))]) if len(plans) < batch else plans
+        if len(plans) < batch:
+            plans = np.vstack([plans, search.draw(batch - len(plans))])
         if not len(plans):
             return
         scores = yield plans
         # A score's rank so far is its reward, since scores come on any scale. The cube is the paper's.
-        seen = np.array([own.score for own in search.trials.values()])
+        seen = np.array([trial.score for trial in search.trials.values()])
         rewards = np.where(scores > FAILED, (scores[:, None] >= seen).mean(1) ** 3, 0)
         baseline = rewards.mean() if baseline is None else baseline
         samples = len(search.trials) + search.left
@@ -69,8 +82,8 @@ def reinforce(search: Search) -> Steps:
         )
         with torch.enable_grad():
             optimiser.zero_grad()
-            (
-                -torch.from_numpy(rewards - baseline) * controller(len(plans), torch.from_numpy(plans))[1]
-            ).mean().backward()
+            _, log_probabilities = controller(len(plans), torch.from_numpy(plans))
+            loss = (-torch.from_numpy(rewards - baseline) * log_probabilities).mean()
+            loss.backward()
         optimiser.step()
         baseline = BASELINE_DECAY * baseline + (1 - BASELINE_DECAY) * rewards.mean()

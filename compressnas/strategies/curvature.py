@@ -2,7 +2,8 @@
 
 import numpy as np
 
-BANDWIDTH, RIDGE = 0.6, 1e-6
+BANDWIDTH = 0.6
+RIDGE = 1e-6
 STRONGEST = 3.0  # A coefficient times the function's range. Beyond it the bounds say next to nothing.
 
 
@@ -14,7 +15,8 @@ def local_quadratic(
     x: np.ndarray, y: np.ndarray, at: np.ndarray, stiffness: float = 0
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The value, gradient and Hessian at a point, by regression with Gaussian weights and a ridge on the Hessian."""
-    offsets, count = x - at, x.shape[1]
+    offsets = x - at
+    count = x.shape[1]
     rows, columns = np.triu_indices(count)
     design = np.hstack([np.ones((len(x), 1)), offsets, offsets[:, rows] * offsets[:, columns]])
     distances = np.square(offsets).mean(1)
@@ -31,7 +33,8 @@ def coefficient(x: np.ndarray, y: np.ndarray, sign: int = 1) -> tuple[float, flo
 
     Also the share of the second derivatives that have the wrong sign.
     """
-    ratios, wrong = [], []
+    ratios = []
+    wrong = []
     for at in x[:: max(len(x) // 50, 1)]:
         _, slopes, hessian = local_quadratic(x, y, at)
         rising = np.outer(slopes > 1e-9, slopes > 1e-9)

@@ -6,19 +6,27 @@ import numpy as np
 
 from compressnas.strategies.space import Measure, Plan, Space
 
-DRAWS, MAX_REJECTION_ROUNDS = 2000, 10
-DESCENTS, MAX_DESCENT_STEPS = 4, 2000
-WALK_STEPS_PER_CHOICE, MAX_WALK_STEPS = 6, 200
+DRAWS = 2000
+MAX_REJECTION_ROUNDS = 10
+DESCENTS = 4
+MAX_DESCENT_STEPS = 2000
+WALK_STEPS_PER_CHOICE = 6
+MAX_WALK_STEPS = 200
 
 
 class Feasible:
+    """The feasible set holds a space's valid plans whose latency is within a budget."""
+
     def __init__(self, space: Space, latency: Measure | None = None, budget: float = np.inf) -> None:
-        self.space, self.latency, self.budget = space, latency, budget
+        self.space = space
+        self.latency = latency
+        self.budget = budget
         self._walkers: np.ndarray | None = None
 
     def times(self, plans: np.ndarray) -> np.ndarray:
         """Infinite for invalid plans. Without a latency, all others take no time."""
-        valid, times = self.space.valid(plans), np.full(len(plans), np.inf)
+        valid = self.space.valid(plans)
+        times = np.full(len(plans), np.inf)
         times[valid] = self.latency(plans[valid]) if self.latency and valid.any() else 0
         return times
 

@@ -4,21 +4,25 @@ import numpy as np
 
 from compressnas.strategies.search import FAILED, Search, Steps
 
-WARM_UP, GOOD_SHARE = 100, 0.05
+WARM_UP = 100
+GOOD_SHARE = 0.05
 CANDIDATES = 1000
-FURTHER_GOOD, ELITE = 100, 50
+FURTHER_GOOD = 100
+ELITE = 50
 
 
 def _scored(search: Search) -> tuple[np.ndarray, np.ndarray]:
     trials = search.trials.values()
-    return np.array([own.plan for own in trials]), np.array([own.score for own in trials])
+    return np.array([trial.plan for trial in trials]), np.array([trial.score for trial in trials])
 
 
 def _likeliest(search: Search, threshold: float, count: int) -> np.ndarray:
     from sklearn.ensemble import RandomForestClassifier
 
-    (plans, scores), space = _scored(search), search.space
-    candidates, good = search.feasible.draw(search.random, CANDIDATES), scores > threshold
+    plans, scores = _scored(search)
+    space = search.space
+    candidates = search.feasible.draw(search.random, CANDIDATES)
+    good = scores > threshold
     if good.any() and not good.all():
         forest = RandomForestClassifier(search.options.trees, random_state=search.random.integers(2**31))
         odds = forest.fit(space.coordinates(plans), good).predict_proba(space.coordinates(candidates))[:, 1]
@@ -41,10 +45,10 @@ def rmi(search: Search) -> Steps:
         if not len(plans := _likeliest(search, threshold, min(search.options.batch, search.left - 1))):
             break
         yield plans
-    elite = [own for own in search.ranking() if own.score > max(threshold, FAILED)][:ELITE]
+    elite = [trial for trial in search.ranking() if trial.score > max(threshold, FAILED)][:ELITE]
     if not elite:
         return
-    mode = search.space.mode(np.array([own.plan for own in elite]))
+    mode = search.space.mode(np.array([trial.plan for trial in elite]))
     search.notes["mode_fits"] = bool(search.feasible.fits(mode[None])[0])
     if search.notes["mode_fits"]:  # A mode can break the budget that all its sources keep, and can be a poor mixture.
         (score,) = yield mode[None]

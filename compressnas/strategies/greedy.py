@@ -32,7 +32,8 @@ def _leading_moves(plan: Plan, choices: np.ndarray, levels: np.ndarray, worth: n
 def grow(plan: Plan, region: Region, damage: Measure, latency: Measure, budget: float) -> Plan:
     choices, levels = region.moves()
     while True:
-        times, now = _after_each_move(latency, plan, region), latency(plan[None])[0]
+        times = _after_each_move(latency, plan, region)
+        now = latency(plan[None])[0]
         gains = damage(plan[None])[0] - _after_each_move(damage, plan, region)
         useful = (times <= budget) & ((gains > TINY) | ((gains >= 0) & (levels < plan[choices])))
         if not useful.any():

@@ -8,7 +8,9 @@ import numpy as np
 
 from compressnas.strategies.space import Space
 
-WALKERS, WALK_STEPS, MAX_LAG = 100, 150, 36
+WALKERS = 100
+WALK_STEPS = 150
+MAX_LAG = 36
 MAX_LOOKUPS = 60_000
 MIN_PAIRS = 20
 
@@ -39,7 +41,7 @@ def autocorrelation(space: Space, plans: np.ndarray, lookup: Lookup, random: np.
             break
     found = []
     for lag in range(1, MAX_LAG + 1):
-        before, after = (np.concatenate([walk[own] for walk in walks]) for own in (slice(-lag), slice(lag, None)))
+        before, after = (np.concatenate([walk[span] for walk in walks]) for span in (slice(-lag), slice(lag, None)))
         if len(before) >= 10 * MIN_PAIRS and (value := _correlation(before, after)) is not None:
             found.append([lag, value])
     return found
@@ -47,23 +49,25 @@ def autocorrelation(space: Space, plans: np.ndarray, lookup: Lookup, random: np.
 
 def fitness_distance(space: Space, plans: np.ndarray, scores: np.ndarray) -> list[Any]:
     """[d, the correlation of score with distance from the best, among the plans within d edits of it]."""
-    distances = np.min([(plans != own).sum(1) for own in space.equivalents(plans[scores.argmax()])], axis=0)
+    distances = np.min([(plans != best).sum(1) for best in space.equivalents(plans[scores.argmax()])], axis=0)
     return [[int(d), _correlation(distances[distances <= d], scores[distances <= d])] for d in np.unique(distances)[1:]]
 
 
 def replacements(space: Space, plans: np.ndarray, scores: np.ndarray, lookup: Lookup) -> list[dict[str, Any]]:
-    moves = [own for own in zip(*space.everything.moves(), strict=True) if space.option(*own) is not None]
+    moves = [move for move in zip(*space.everything.moves(), strict=True) if space.option(*move) is not None]
     stride = max(len(plans) * len(moves) // (10 * MAX_LOOKUPS), 1)
-    plans, scores, changes = plans[::stride], scores[::stride], defaultdict[Any, list[float]](list)
+    plans = plans[::stride]
+    scores = scores[::stride]
+    changes = defaultdict[Any, list[float]](list)
     for choice, new in moves:
         moved = plans.copy()
         moved[:, choice] = new
         differences = lookup(moved) - scores
         for old in set(range(space.sizes[choice])) - {new}:
-            own = differences[plans[:, choice] == old]
-            changes[space.option(choice, old), space.option(choice, new)] += own[~np.isnan(own)].tolist()
+            paired = differences[plans[:, choice] == old]
+            changes[space.option(choice, old), space.option(choice, new)] += paired[~np.isnan(paired)].tolist()
     return [
-        {"from": old, "to": new, "change": float(np.mean(own)), "pairs": len(own)}
-        for (old, new), own in sorted(changes.items(), key=str)
-        if len(own) >= MIN_PAIRS
+        {"from": old, "to": new, "change": float(np.mean(found)), "pairs": len(found)}
+        for (old, new), found in sorted(changes.items(), key=str)
+        if len(found) >= MIN_PAIRS
     ]

@@ -4,7 +4,8 @@ import numpy as np
 
 from compressnas.strategies.search import Search, Steps
 
-MAX_POPULATION, TOURNAMENT = 64, 8
+MAX_POPULATION = 64
+TOURNAMENT = 8
 MUTATION_TRIES = 64
 
 
@@ -19,11 +20,11 @@ def evolution(search: Search) -> Steps:
     while len(search.trials) < min(size, max(search.left // 2, 2)) and len(plans := search.draw(search.options.batch)):
         yield plans
     while search.trials:
-        population = [own for own in search.trials.values() if own.fits][-size:]
+        population = [trial for trial in search.trials.values() if trial.fits][-size:]
         children = []
-        for _ in range(search.options.batch * bool(population)):
+        for _ in range(search.options.batch if population else 0):
             rivals = search.random.integers(len(population), size=TOURNAMENT)
-            parent = max((population[index] for index in rivals), key=lambda own: own.score)
+            parent = max((population[index] for index in rivals), key=lambda trial: trial.score)
             mutants = search.space.mutate(np.tile(parent.plan, (MUTATION_TRIES, 1)), search.random)
             # One edit if that leads anywhere new within the budget, or else two.
             mutants = np.vstack([mutants, search.space.mutate(mutants, search.random)])

@@ -21,6 +21,8 @@ MAX_IDLE = 20_000  # Requests in a row that hold nothing new.
 
 @dataclass(frozen=True)
 class Options:
+    """The options limit a search and tune its strategy."""
+
     evaluations: int = 1000
     seconds: float = np.inf  # Of scoring, summed over the trials.
     batch: int = BATCH
@@ -33,6 +35,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Trial:
+    """A trial is one scored plan."""
+
     plan: Plan
     score: float
     latency: float
@@ -41,6 +45,8 @@ class Trial:
 
 
 class Search:
+    """A search runs a strategy: it asks for plans' scores, is told them, and ranks the trials."""
+
     def __init__(
         self,
         strategy: Callable[["Search"], Steps],
@@ -48,7 +54,9 @@ class Search:
         options: Options,
         starts: Sequence[Plan] = (),
     ) -> None:
-        self.space, self.feasible, self.options = feasible.space, feasible, options
+        self.space = feasible.space
+        self.feasible = feasible
+        self.options = options
         self.random = np.random.default_rng(options.seed)
         self.trials: dict[Hashable, Trial] = {}
         self.mode: Plan | None = None  # Of the best plans, if a strategy made one, and it fits and is good.
@@ -81,9 +89,9 @@ class Search:
     def draw(self, count: int) -> np.ndarray:
         """New plans within the budget. Fewer or none once the space runs out."""
         plans = self.new(self.feasible.draw(self.random, 4 * count), count)
-        return (
-            plans if len(plans) == count else self.new(np.vstack([plans, self.feasible.draw(self.random, 2000)]), count)
-        )
+        if len(plans) == count:
+            return plans
+        return self.new(np.vstack([plans, self.feasible.draw(self.random, 2000)]), count)
 
     def ask(self) -> list[Plan]:
         """Plans to score side by side; none at the end."""
@@ -92,21 +100,20 @@ class Search:
                 break
             if len(self.new(self._request, 1)):
                 return list(self.new(self._request, min(self.options.batch, self.left)))
+            scores = np.array([self.trials[self.space.key(plan)].score for plan in self._request])
             try:
-                self._request = self._steps.send(
-                    np.array([self.trials[self.space.key(own)].score for own in self._request])
-                )
+                self._request = self._steps.send(scores)
             except StopIteration:
                 self._request = None
         return []
 
     def tell(self, plans: Sequence[Plan], scores: Sequence[float], seconds: Sequence[float]) -> None:
-        times, fits = self.feasible.times(np.array(plans)), self.feasible.fits(np.array(plans))
-        for plan, score, time, fit, own in zip(plans, scores, times.tolist(), fits.tolist(), seconds, strict=True):
-            self.trials[self.space.key(plan)] = Trial(
-                plan, float(score) if np.isfinite(score) else FAILED, time, fit, own
-            )
-            self._seconds += own
+        times = self.feasible.times(np.array(plans))
+        fits = self.feasible.fits(np.array(plans))
+        for plan, score, time, fit, spent in zip(plans, scores, times.tolist(), fits.tolist(), seconds, strict=True):
+            recorded = float(score) if np.isfinite(score) else FAILED
+            self.trials[self.space.key(plan)] = Trial(plan, recorded, time, fit, spent)
+            self._seconds += spent
 
     def run(self, score: Callable[[Plan], float]) -> "Search":
         """For scores that are cheap to get."""
@@ -117,9 +124,13 @@ class Search:
     def ranking(self, by_mode: bool = False) -> list[Trial]:
         """The trials that meet the goal, the best first, or `by_mode` the mode first."""
         least = self.options.min_score
-        found = [own for own in self.trials.values() if own.fits and own.score > FAILED]
+        found = [trial for trial in self.trials.values() if trial.fits and trial.score > FAILED]
         if least is not None:
-            return sorted((own for own in found if own.score >= least), key=lambda own: own.latency)
+            return sorted((trial for trial in found if trial.score >= least), key=lambda trial: trial.latency)
         favourites = [self.mode] if by_mode and self.mode is not None else self.confirmed
         places = {self.space.key(plan): place for place, plan in enumerate(favourites)}
-        return sorted(found, key=lambda own: (places.get(self.space.key(own.plan), np.inf), -own.score, own.latency))
+
+        def order(trial: Trial) -> tuple[float, float, float]:
+            return places.get(self.space.key(trial.plan), np.inf), -trial.score, trial.latency
+
+        return sorted(found, key=order)

@@ -10,6 +10,8 @@ Measure = Callable[[np.ndarray], np.ndarray]  # Plans as [plan, choice] -> one n
 
 
 class Space:
+    """A space is a list of choices, each with a number of options."""
+
     sizes: Sequence[int]  # How many options each choice has.
     ordered = False
     # For a controller's attention: the choices at which a layer starts, and those that link an earlier one to it.
@@ -41,18 +43,21 @@ class Space:
         """Plans as a model of their scores sees them."""
         if self.ordered:
             return 1 - plans / np.maximum(np.array(self.sizes) - 1, 1)
-        return np.concatenate([np.eye(size)[own] for size, own in zip(self.sizes, plans.T, strict=True)], axis=1)
+        return np.concatenate([np.eye(size)[picks] for size, picks in zip(self.sizes, plans.T, strict=True)], axis=1)
 
     def mode(self, plans: np.ndarray) -> Plan:
         """Each choice's most frequent option. The plans come best first, which settles ties."""
         ballots = 1 + 1e-6 * np.linspace(1, 0, len(plans))
-        return np.array([np.bincount(own, ballots).argmax() for own in plans.T])
+        return np.array([np.bincount(picks, ballots).argmax() for picks in plans.T])
 
     def mutate(self, plans: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Each plan with one choice changed."""
-        sizes, changed, rows = np.array(self.sizes), plans.copy(), np.arange(len(plans))
+        sizes = np.array(self.sizes)
+        changed = plans.copy()
+        rows = np.arange(len(plans))
         choices = random.choice(np.flatnonzero((sizes > 1) | (sizes.max() == 1)), len(plans))
-        size, level = sizes[choices], plans[rows, choices]
+        size = sizes[choices]
+        level = plans[rows, choices]
         moved = (level + random.integers(1, np.maximum(size, 2))) % size
         if self.ordered:
             step = random.geometric(np.minimum(6 / size, 1)) * random.choice([-1, 1], len(plans))
@@ -67,13 +72,14 @@ class Space:
 
 @dataclass(frozen=True)
 class Region:
-    """The plans to search: each choice runs from `first` to `last`, and is pinned where they are equal."""
+    """A region is the plans in which each choice runs from `first` to `last`. Equal ends pin the choice."""
 
     first: Plan
     last: Plan
 
     def pin(self, choices: list[int], level: int) -> "Region":
-        first, last = self.first.copy(), self.last.copy()
+        first = self.first.copy()
+        last = self.last.copy()
         first[choices] = last[choices] = level
         return Region(first, last)
 

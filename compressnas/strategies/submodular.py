@@ -14,7 +14,9 @@ from compressnas.strategies import curvature
 from compressnas.strategies.search import FAILED, Search, Steps
 
 SWEEPS = 8
-MAX_SURROGATE_ROUNDS, PERSISTENCE, NEARBY = 50, 4, 200
+MAX_SURROGATE_ROUNDS = 50
+PERSISTENCE = 4
+NEARBY = 200
 MAX_REGRESSION_POINTS = 300
 STIFFNESS = 0.03  # With barely more points than terms, the surrogate would otherwise fit their noise.
 
@@ -35,27 +37,35 @@ def greedy(count: int, cost: Cost, budget: float, ratio: bool, batch: int = 1) -
 
     Gains only fall as the set grows, so a stale one is scored again only when it leads (Minoux, 1978).
     """
-    singles, chosen = np.eye(count, dtype=bool), np.zeros(count, bool)
-    usable, gains = cost(singles) <= budget, np.full(count, np.inf)
+    singles = np.eye(count, dtype=bool)
+    chosen = np.zeros(count, bool)
+    usable = cost(singles) <= budget
+    gains = np.full(count, np.inf)
     (value,) = yield chosen[None]
-    best_single, unaffected, free = (value, chosen), 0, True
+    best_single = (value, chosen)
+    unaffected = 0
+    free = True
     while len(items := np.flatnonzero(usable & ~chosen)):
         sets = chosen | singles[items]
-        costs, fresh = cost(sets), np.zeros(len(items), bool)
+        costs = cost(sets)
+        fresh = np.zeros(len(items), bool)
         free &= bool((costs <= budget).all())
         if not (costs <= budget).any():
             break
         scale = np.maximum(costs - cost(chosen[None]), 1e-9 * min(abs(budget), 1e9) + 1e-30) if ratio else 1.0
-        while not fresh[
-            (order := np.argsort(np.where(costs <= budget, -gains[items] / scale, np.inf), kind="stable"))[0]
-        ]:
+        while True:
+            order = np.argsort(np.where(costs <= budget, -gains[items] / scale, np.inf), kind="stable")
+            if fresh[order[0]]:
+                break
             stale = order[~fresh[order] & (costs[order] <= budget)]
             stale = stale[: max(batch, np.isinf(gains[items[stale]]).sum())]
             gains[items[stale]] = (yield sets[stale]) - value
             fresh[stale] = True
         if not chosen.any():
             best_single = value + gains[items].max(), singles[items[gains[items].argmax()]]
-        chosen, value, unaffected = sets[order[0]], value + gains[items[order[0]]], unaffected + free
+        chosen = sets[order[0]]
+        value = value + gains[items[order[0]]]
+        unaffected = unaffected + free
     if ratio:
         last = cost(usable[None]) - cost(usable & ~singles[usable])
         curve = np.min(cost(singles[usable]) / np.maximum(last, 1e-30), initial=1)
@@ -66,17 +76,23 @@ def greedy(count: int, cost: Cost, budget: float, ratio: bool, batch: int = 1) -
 
 def double_greedy(count: int, cost: Cost, price: float, random: np.random.Generator | None = None) -> Sets:
     """Maximise quality - price × cost, deciding each item from the empty and the full set at once. Returns the set."""
-    low, high = np.zeros(count, bool), np.ones(count, bool)
+    low = np.zeros(count, bool)
+    high = np.ones(count, bool)
     for item in np.eye(count, dtype=bool):
         sets = np.array([low | item, low, high & ~item, high])
         values = (yield sets) - price * cost(sets)
-        adding, removing = values[0] - values[1], values[2] - values[3]
+        adding = values[0] - values[1]
+        removing = values[2] - values[3]
         if random is None:
             add = adding >= removing
         else:
-            adding, removing = max(adding, 0), max(removing, 0)
+            adding = max(adding, 0)
+            removing = max(removing, 0)
             add = removing == 0 or random.random() < adding / (adding + removing)
-        low, high = (sets[0], high) if add else (low, sets[2])
+        if add:
+            low = sets[0]
+        else:
+            high = sets[2]
     return low
 
 
@@ -84,12 +100,16 @@ def price_sweep(count: int, cost: Cost, budget: float, random: np.random.Generat
     """Bisect the price toward the budget. Returns the best set within it, and the bound for the priced problem."""
     ends = np.array([np.zeros(count, bool), np.ones(count, bool)])
     values = yield ends
-    price, best = max(np.ptp(values), 1e-12) / max(np.ptp(cost(ends)), 1e-12), (values[0], ends[0])
+    price = max(np.ptp(values), 1e-12) / max(np.ptp(cost(ends)), 1e-12)
+    best = (values[0], ends[0])
     over = under = 0.0
     for _ in range(SWEEPS):
         found = yield from double_greedy(count, cost, price if np.isfinite(budget) else 0, random)
         if cost(found[None])[0] <= budget:
-            best, under = max(best, ((yield found[None])[0], found), key=lambda own: own[0]), price
+            (quality,) = yield found[None]
+            if quality > best[0]:
+                best = quality, found
+            under = price
         else:
             over = price
         price = (over * under) ** 0.5 or (under / 4) or over * 4
@@ -97,10 +117,11 @@ def price_sweep(count: int, cost: Cost, budget: float, random: np.random.Generat
 
 
 class _Problem:
-    """A search's plans as sets of items, with the quality and the time transformed."""
+    """A problem presents a search's plans as sets of items, with the quality and the time transformed."""
 
     def __init__(self, search: Search) -> None:
-        self._search, self._last = search, search.space.everything.last
+        self._search = search
+        self._last = search.space.everything.last
         weights = [item_weights(int(steps), search.options.encoding) for steps in self._last]
         self.count = sum(map(len, weights))
         self._weights = np.zeros((self.count, len(weights)), np.float32)
@@ -118,9 +139,10 @@ class _Problem:
         return self.transformed(self._search.feasible.times(self.plans(sets)))
 
     def observations(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        trials = [own for own in self._search.trials.values() if own.score > FAILED]
-        plans = np.array([own.plan for own in trials], int).reshape(len(trials), len(self._last))
-        scores, times = np.array([own.score for own in trials]), np.array([own.latency for own in trials])
+        trials = [trial for trial in self._search.trials.values() if trial.score > FAILED]
+        plans = np.array([trial.plan for trial in trials], int).reshape(len(trials), len(self._last))
+        scores = np.array([trial.score for trial in trials])
+        times = np.array([trial.latency for trial in trials])
         return self._search.space.coordinates(plans), scores, times
 
     def estimate(self) -> bool:
@@ -129,10 +151,10 @@ class _Problem:
         self._base = scores.min(initial=np.inf) if len(scores) else 0.0
         if not curvature.points_needed(x.shape[1]) <= min(len(x), MAX_REGRESSION_POINTS):
             return False
-        (a, unsaturated), (b, undiverging) = curvature.coefficient(x, scores), curvature.coefficient(x, times, -1)
-        self.a, self.b = (
-            float(np.clip(own, 0, curvature.STRONGEST / (np.ptp(y) + 1e-30))) for own, y in ((a, scores), (b, times))
-        )
+        a, unsaturated = curvature.coefficient(x, scores)
+        b, undiverging = curvature.coefficient(x, times, -1)
+        self.a = float(np.clip(a, 0, curvature.STRONGEST / (np.ptp(scores) + 1e-30)))
+        self.b = float(np.clip(b, 0, curvature.STRONGEST / (np.ptp(times) + 1e-30)))
         self._search.notes |= {
             "quality_curvature": {"share_not_submodular": unsaturated, "needs_a": a, "used_a": self.a},
             "time_curvature": {"share_not_supermodular": undiverging, "needs_b": b, "used_b": self.b},
@@ -160,7 +182,8 @@ class _Problem:
         def logarithmic(x: np.ndarray) -> np.ndarray:
             return np.log1p(x * self._last) / np.log1p(np.maximum(self._last, 1))
 
-        (x, scores, _), space = self.observations(), self._search.space
+        x, scores, _ = self.observations()
+        space = self._search.space
         x = logarithmic(x)
         return lambda plans: [
             curvature.local_quadratic(x, scores, at, STIFFNESS)[0] for at in logarithmic(space.coordinates(plans))
@@ -174,10 +197,10 @@ def _polish(search: Search, problem: _Problem) -> Steps:
     """
     least = search.options.min_score
     for number in range(MAX_SURROGATE_ROUNDS):
-        fitting = [own for own in search.trials.values() if own.fits and own.score > FAILED]
+        fitting = [trial for trial in search.trials.values() if trial.fits and trial.score > FAILED]
         if not fitting:
             return
-        best = (search.ranking() or [max(fitting, key=lambda own: own.score)])[0]
+        best = (search.ranking() or [max(fitting, key=lambda trial: trial.score)])[0]
         plans = np.tile(best.plan, (NEARBY, 1))
         for _ in range(4):
             plans = np.vstack([search.space.mutate(plans[:NEARBY], search.random), plans])
@@ -193,10 +216,11 @@ def _polish(search: Search, problem: _Problem) -> Steps:
 
 
 def _optimise(make: Callable[[Search, _Problem, float], Sets], search: Search) -> Steps:
-    problem, options = _Problem(search), search.options
+    problem = _Problem(search)
+    options = search.options
     needed = curvature.points_needed(len(search.space.sizes))
     if needed <= min(search.left // 2, MAX_REGRESSION_POINTS):
-        yield search.draw(needed + options.surrogate * needed // 4)
+        yield search.draw(needed + needed // 4 if options.surrogate else needed)
     regressing = problem.estimate()
 
     def within(budget: float) -> Steps:
@@ -215,7 +239,8 @@ def _optimise(make: Callable[[Search, _Problem, float], Sets], search: Search) -
         return score
 
     (most_ms,) = search.feasible.times(search.space.everything.first[None])
-    low, high = problem.least_ms, min(search.feasible.budget, most_ms)
+    low = problem.least_ms
+    high = min(search.feasible.budget, most_ms)
     yield from within(search.feasible.budget)
     for _ in range(SWEEPS if options.min_score is not None else 0):  # The dual: the least budget that reaches a score.
         reached = (yield from within(middle := (low + high) / 2)) >= options.min_score
@@ -232,5 +257,7 @@ def _double(randomised: bool, search: Search, problem: _Problem, budget: float) 
     return price_sweep(problem.count, problem.cost, budget, search.random if randomised else None)
 
 
-gain_greedy, ratio_greedy = (partial(_optimise, partial(_greedy, ratio)) for ratio in (False, True))
-deterministic_double, randomised_double = (partial(_optimise, partial(_double, own)) for own in (False, True))
+gain_greedy = partial(_optimise, partial(_greedy, False))
+ratio_greedy = partial(_optimise, partial(_greedy, True))
+deterministic_double = partial(_optimise, partial(_double, False))
+randomised_double = partial(_optimise, partial(_double, True))

@@ -11,21 +11,26 @@ PLANS_AT_ONCE = 256
 
 
 class Reach:
-    """[choice, part]: which parts a choice can change. Choices of one colour share none."""
+    """A reach says which parts each choice can change, as [choice, part]. Choices of one colour share none."""
 
     def __init__(self, touches: csr_array) -> None:
         self.touches = (touches != 0).astype(np.float32).tocsr()
-        self.colours, taken = np.zeros(touches.shape[0], int), np.zeros((1, touches.shape[1]), bool)
+        self.colours = np.zeros(touches.shape[0], int)
+        taken = np.zeros((1, touches.shape[1]), bool)
         for choice, parts in enumerate(np.split(self.touches.indices, self.touches.indptr[1:-1])[: len(self.colours)]):
             self.colours[choice] = colour = taken[:, parts].any(axis=1).argmin()  # The last colour is always unused.
-            taken = np.vstack([taken, taken[-1:]]) if colour == len(taken) - 1 else taken
+            if colour == len(taken) - 1:
+                taken = np.vstack([taken, taken[-1:]])
             taken[colour, parts] = True
 
 
 class Summed:
+    """A summed measure adds up parts, so that many single moves can be measured in one evaluation."""
+
     def __init__(self, parts: Callable[[np.ndarray], np.ndarray], reach: Reach) -> None:
         """`parts` takes [plan, choice] to [plan, part]."""
-        self._parts, self._reach = parts, reach
+        self._parts = parts
+        self._reach = reach
 
     def __call__(self, plans: np.ndarray) -> np.ndarray:
         blocks = (plans[start : start + PLANS_AT_ONCE] for start in range(0, len(plans), PLANS_AT_ONCE))

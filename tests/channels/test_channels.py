@@ -28,7 +28,8 @@ def masked(model, coupling, removed):
     model = nodes.copy(model)
     by_name = nodes.by_name(model)
     for reader in {reader for group in coupling.groups for reader in group.readers}:
-        node, index = by_name[reader.node], 2 if reader.index is None else reader.index
+        node = by_name[reader.node]
+        index = 2 if reader.index is None else reader.index
         stays = ~np.isin(coupling.units[reader.value, reader.axis], removed)
         trailing = len(coupling.seen.shapes[reader.value]) - 1 - reader.axis
         mask = stays.reshape(-1, *[1] * trailing).astype(model.graph.outputs[0].dtype.numpy())

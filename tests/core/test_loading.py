@@ -15,7 +15,8 @@ from compressnas.latency.table import read_table, write_table
 
 
 def damaged(content, random):
-    at, changed = random.integers(len(content) if random.random() < 0.5 else min(len(content), 600)), bytearray(content)
+    at = random.integers(len(content) if random.random() < 0.5 else min(len(content), 600))
+    changed = bytearray(content)
     kind = random.integers(4)
     if kind == 0:
         return content[:at]

@@ -38,9 +38,12 @@ def test_a_factory_and_a_saved_program_give_the_same_model(tmp_path):
 
 
 class Tagger(nn.Module):
+    """A tagger scores each step of a sequence with two GRU layers."""
+
     def __init__(self):
         super().__init__()
-        self.gru, self.out = nn.GRU(4, 16, 2, batch_first=True, bidirectional=True), nn.Linear(32, 3)
+        self.gru = nn.GRU(4, 16, 2, batch_first=True, bidirectional=True)
+        self.out = nn.Linear(32, 3)
 
     def forward(self, x):
         return self.out(self.gru(x)[0])
@@ -53,6 +56,8 @@ def test_a_recurrent_module_keeps_its_layers_and_its_dynamic_length():
 
 
 class Trap:
+    """Unpickling a trap creates a file."""
+
     def __init__(self, path):
         self.path = path
 
@@ -61,7 +66,8 @@ class Trap:
 
 
 def test_a_pickle_in_a_saved_program_is_never_run(tmp_path):
-    clean, pickled = io.BytesIO(), io.BytesIO()
+    clean = io.BytesIO()
+    pickled = io.BytesIO()
     torch.export.save(torch.export.export(small_cnn().eval(), (torch.zeros(1, 3, 8, 8),)), clean)
     torch.save(Trap(tmp_path / "ran"), pickled)
     with zipfile.ZipFile(clean) as source, zipfile.ZipFile(tmp_path / "m.pt2", "w") as archive:

@@ -25,7 +25,8 @@ for case in ALL_NODE_CASES:
 
 
 def is_claimed(case):
-    nodes, arrays = case.model.graph.node, [array for data in case.data_sets for side in data for array in side]
+    nodes = case.model.graph.node
+    arrays = [array for data in case.data_sets for side in data for array in side]
     usual = all(isinstance(x, np.ndarray | np.generic) and x.dtype.name in TYPES for x in arrays)
     return (
         len(nodes) == 1
@@ -80,7 +81,8 @@ def test_random_operators_draw_from_their_distribution(op_type, attributes, mean
 @pytest.mark.parametrize("name", [*PATTERNS, *range(10)])
 def test_agrees_with_onnx_runtime(name):
     proto, builder = PATTERNS[name]() if name in PATTERNS else random_network(name)
-    feed, network = builder.feed(), Network(ir.from_proto(proto))
+    feed = builder.feed()
+    network = Network(ir.from_proto(proto))
     values = network.run(feed)
     for output, wanted in zip(
         network.output_names, open_session(proto.SerializeToString()).run(None, feed), strict=True
@@ -107,7 +109,8 @@ def test_no_gradient_crosses_an_operator_that_torch_lacks():
 
 def test_trained_weights_are_stored_in_the_model():
     proto, builder = PATTERNS["resnet"]()
-    feed, network = builder.feed(), Network(ir.from_proto(proto))
+    feed = builder.feed()
+    network = Network(ir.from_proto(proto))
     with torch.no_grad():
         for weight in network.parameters():
             weight.mul_(0.9)

@@ -38,7 +38,9 @@ def test_nb201_parameters(plan, count):
 
 
 def test_nb201_cells_with_one_key_compute_one_function(random):
-    space, x, by_key = Nb201(), torch.randn(2, 3, 8, 8), {}
+    space = Nb201()
+    x = torch.randn(2, 3, 8, 8)
+    by_key = {}
     assert prod(space.sizes) == 15_625
     for plan in itertools.product([0, 1, 4], repeat=6):
         torch.manual_seed(0)
@@ -50,14 +52,15 @@ def test_nb201_cells_with_one_key_compute_one_function(random):
 def test_darts_counts():
     assert prod(darts.Darts().sizes) == 1_037_664_180
     normal = [
-        *[("sep_conv_3x3", own) for own in (0, 1, 0, 1, 1)],
+        *[("sep_conv_3x3", source) for source in (0, 1, 0, 1, 1)],
         ("skip_connect", 0),
         ("skip_connect", 0),
         ("dil_conv_3x3", 2),
     ]
-    pool, skip = "max_pool_3x3", "skip_connect"
+    pool = "max_pool_3x3"
+    skip = "skip_connect"
     reduction = [(pool, 0), (pool, 1), (skip, 2), (pool, 1), (pool, 0), (skip, 2), (skip, 2), (pool, 1)]
-    assert sum(own.numel() for own in darts.Network(normal, reduction, CIFAR, 36, 20).parameters()) == 3_349_342
+    assert sum(weight.numel() for weight in darts.Network(normal, reduction, CIFAR, 36, 20).parameters()) == 3_349_342
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,7 @@ def test_nb101_published_cells(text, count, digest):
     space = nb101.Nb101()
     plan = space.parse(text)
     assert parameters(space, plan, CIFAR) == count
-    assert {nb101.fingerprint(*space.cell(own)) for own in space.equivalents(plan)} == {digest}
+    assert {nb101.fingerprint(*space.cell(form)) for form in space.equivalents(plan)} == {digest}
 
 
 def test_nb101_keys_agree_with_the_benchmarks_hash(random):
@@ -98,14 +101,15 @@ def test_nb101_prunes_before_it_counts_edges():
 
 def test_the_recurrent_cell_of_the_paper():
     assert prod(rnn_cell.RnnCell().sizes) == 8**16 * 15**2
-    x, h, c = (torch.tensor(own) for own in (1.0, 0.5, 0.25))
+    x, h, c = (torch.tensor(value) for value in (1.0, 0.5, 0.25))
     found = rnn_cell.step([0, 1, 1, 3, 1, 2, 0, 3, 0, 1], rnn_cell.in_torch, [x, x], [h, h], c)
-    assert [own.item() for own in found] == pytest.approx([0.640509, 0.5], abs=1e-6)
+    assert [value.item() for value in found] == pytest.approx([0.640509, 0.5], abs=1e-6)
 
 
 @pytest.mark.parametrize("name", SPACES)
 def test_notation_reads_back_and_the_export_matches(name, random):
-    space, tokens = SPACES[name](), name == "rnn-cell"
+    space = SPACES[name]()
+    tokens = name == "rnn-cell"
     inputs = random.integers(9, size=(10, 6)) if tokens else random.normal(size=(10, 1, 13, 10)).astype(np.float32)
     dataset = SearchDataset(
         {"x": inputs, "labels": inputs if tokens else np.arange(10)}, None, {}, None, None, 0, torch.device("cpu")

@@ -23,7 +23,8 @@ def chain_problem(seed):
 
 
 def test_selection_keeps_to_the_budget_and_comes_near_the_optimum():
-    everything, excess = np.array(list(product(range(6), repeat=5))), []
+    everything = np.array(list(product(range(6), repeat=5)))
+    excess = []
     for seed in range(40):
         region, damage, latency = chain_problem(seed)
         budget = latency(region.first[None])[0] * (0.25 + seed / 80)

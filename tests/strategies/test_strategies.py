@@ -46,7 +46,7 @@ def test_each_strategy_beats_random_within_the_budget(strategy):
         found = search(
             name, Space([5] * 8), lambda plan: worth[range(8), plan].sum(), total, 16, evaluations=160, seed=seed
         )
-        assert len(found.trials) <= 160 and all(own.latency <= 16 for own in found.trials.values())
+        assert len(found.trials) <= 160 and all(trial.latency <= 16 for trial in found.trials.values())
         return found.ranking()[0].score
 
     assert np.mean([best(strategy, seed) - best("random", seed) for seed in range(3)]) > 0.3
@@ -73,7 +73,8 @@ def test_the_darts_mode_counts_inputs_before_operations(random):
 
 def test_the_controllers_probabilities_sum_to_one_with_rejected_links():
     space = Space([3, 2, 2, 2, 2])
-    space.anchors, space.links = [0, 1, 3], {1: 0, 3: 0, 4: 1}
+    space.anchors = [0, 1, 3]
+    space.links = {1: 0, 3: 0, 4: 1}
     plans = torch.tensor(list(itertools.product(*map(range, space.sizes))))
     assert Controller(space, 0)(len(plans), plans)[1].exp().sum().item() == pytest.approx(1)
     assert Macro().valid(Controller(Macro(), 0)(4)[0].numpy()).all()
@@ -99,12 +100,11 @@ def test_the_exponential_encoding_is_binary():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_four_bounds_against_brute_force(seed):
-    random, count = np.random.default_rng(seed), 7
-    covers, prices, pairs = (
-        random.random((count, 12)) < 0.3,
-        random.uniform(0.2, 1, count),
-        random.random((count, count)) * 0.05,
-    )
+    random = np.random.default_rng(seed)
+    count = 7
+    covers = random.random((count, 12)) < 0.3
+    prices = random.uniform(0.2, 1, count)
+    pairs = random.random((count, count)) * 0.05
     everything = np.array(list(itertools.product([False, True], repeat=count)))
 
     def value(sets):
@@ -146,7 +146,7 @@ def test_a_plateau_defeats_greedy_and_no_price_selects_some_optima():
         solved(submodular.double_greedy(2, lambda s: s @ [1.0, 2], price), lambda s: s @ [1.0, 3])
         for price in np.linspace(0, 3, 31)
     )
-    assert [True, False] not in [own.tolist() for own in picks]
+    assert [True, False] not in [chosen.tolist() for chosen in picks]
 
 
 def test_the_product_needs_a_coefficient_of_one():
@@ -186,7 +186,8 @@ def test_width_strategies_come_near_the_optimum(strategy, options):
 
 
 def test_counting_ones_has_the_known_landscape(random):
-    space, plans = Space([2] * 10), np.array(list(itertools.product([0, 1], repeat=10)))
+    space = Space([2] * 10)
+    plans = np.array(list(itertools.product([0, 1], repeat=10)))
     for lag, found in landscape.autocorrelation(space, plans, total, random)[:6]:
         assert found == pytest.approx(0.8**lag, abs=0.04)
     assert landscape.fitness_distance(space, plans, total(plans))[-1] == [10, pytest.approx(-1)]
