@@ -43,7 +43,11 @@ class Slots(ABC):
 
     @abstractmethod
     def end_profile(self, slot: int) -> bytes:
-        """The runtime's record of the slot's runs so far. Later runs are not profiled."""
+        """The runtime's record of the slot's runs so far."""
+
+    def save(self, slot: int) -> "dict[str, bytes]":
+        """The files that the runtime loads in place of the ONNX file, if any. The slot runs from them afterwards."""
+        return {}
 
     def rounds(self, slots: "list[int]", seconds: float) -> np.ndarray:
         """As the slots take turns on their last feeds, each run's nanoseconds: by the clock, and on a processor."""
@@ -162,6 +166,8 @@ class _Server:
             return [packed(self._sessions.rounds(numbers[1:], numbers[0] / 1e9))]
         if method == b"end_profile":
             return [self._sessions.end_profile(slot)]
+        if method == b"save":
+            return [part for name, content in self._sessions.save(slot).items() for part in (name.encode(), content)]
         if method == b"store":
             self._models[slot] = parts[0]
         elif method == b"open":

@@ -17,6 +17,7 @@ class Runtime:
 RUNTIMES = {
     "onnxruntime": Runtime("compressnas.devices.onnx_runtime"),
     "tensorrt": Runtime("compressnas.devices.tensorrt", ("tensorrt", "polygraphy"), needs_gpu=True),
+    "openvino": Runtime("compressnas.devices.openvino.device", ("openvino",)),
 }
 
 

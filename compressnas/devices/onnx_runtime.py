@@ -4,17 +4,14 @@ import json
 from functools import cached_property
 
 import numpy as np
-import onnx
 
 from compressnas.devices.agent import Sessions
 from compressnas.devices.base import Identity, Kernel
 from compressnas.devices.board import Board
 from compressnas.devices.capabilities import Capabilities, usual_precisions
 from compressnas.devices.sessions import SessionDevice
-from compressnas.graph.builder import Builder
 
 CPU = "CPUExecutionProvider"
-PROBE_SIZE = 32
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "ReorderInput", "ReorderOutput")
 
 
@@ -34,15 +31,6 @@ class OnnxRuntime(SessionDevice):
             # Another provider would leave the probe to the CPU, and tell nothing about its own kernels.
             saturates=self._saturates() if self._target.provider == CPU else None,
         )
-
-    def _saturates(self) -> bool:
-        """x86 without VNNI adds pairs of products in 16 bits, which the largest inputs and weights overflow."""
-        add = Builder()
-        inputs = np.full((PROBE_SIZE, PROBE_SIZE), 255, np.uint8)
-        weights = np.full((PROBE_SIZE, PROBE_SIZE), 127, np.int8)
-        sums = add("Cast", add("MatMulInteger", add.input(inputs), weights), to=onnx.TensorProto.FLOAT)
-        (found,) = self.load(add.model(sums).SerializeToString(), add.feed)(add.feed)
-        return bool((found != 255 * 127 * PROBE_SIZE).any())
 
     def _kernels(self, profile: bytes, runs: int) -> list[Kernel]:
         events = [event for event in json.loads(profile) if event["cat"] == "Node"]

@@ -82,5 +82,9 @@ class RemoteSessions:
     def end_profile(self, slot: int) -> bytes:
         return self._call("end_profile", [slot])[0]
 
+    def save(self, slot: int) -> dict[str, bytes]:
+        reply = self._call("save", [slot])
+        return {name.decode(): content for name, content in zip(reply[0::2], reply[1::2], strict=True)}
+
     def close(self, slot: int) -> None:
         self._call("close", [slot])

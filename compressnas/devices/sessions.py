@@ -8,13 +8,16 @@ from functools import partial
 import numpy as np
 
 from compressnas.devices.agent import Slots
-from compressnas.devices.base import Device, Job, Kernel, Rounds, Runner
+from compressnas.devices.base import Device, Engine, Job, Kernel, Rounds, Runner, precision_of
 from compressnas.devices.board import Board
 from compressnas.devices.remote import RemoteSessions
 from compressnas.errors import InputError, ModelRefused, TargetError, first_line
+from compressnas.graph.builder import Builder
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed
+from compressnas.graph.storage import from_bytes
 
 PROFILED_SECONDS = 0.03
+PROBE_WIDTH = 32
 LOADED = 0  # The slot of the model whose outputs are wanted. Those being timed follow it.
 
 
@@ -88,3 +91,31 @@ class SessionDevice(Device):
                 return kernels, [self._rounds([slot], PROFILED_SECONDS) for slot in slots]
 
         return self.board.steadily(take)
+
+    def _saturates(self) -> bool:
+        """x86 without VNNI adds pairs of products in 16 bits, which the largest inputs and weights overflow."""
+        add = Builder()
+        zero = np.uint8(0)
+
+        def rounded(value: str, scale: float) -> str:
+            return add("DequantizeLinear", add("QuantizeLinear", value, scale, zero), scale, zero)
+
+        inputs = add.input(np.full((1, PROBE_WIDTH, 8, 8), 255, np.float32))
+        weights = add("DequantizeLinear", np.full((PROBE_WIDTH, PROBE_WIDTH, 1, 1), 127, np.int8), 1.0, np.int8(0))
+        exact = 255 * 127 * PROBE_WIDTH
+        sums = rounded(add("Conv", rounded(inputs, 1.0), weights), exact / 200)
+        (found,) = self.load(add.model(sums).SerializeToString(), add.feed)(add.feed)
+        return bool(found.min() < 0.9 * exact)
+
+    def _saved_engine(self, model: bytes, feed: Feed) -> Engine:
+        """The runtime's files for a model, once they have been loaded again and their outputs checked."""
+        self.load(model, feed)(feed)
+        with self._failing("save the model"):
+            files = self._sessions.save(LOADED)
+        precision = precision_of(from_bytes(model))
+        record = {
+            self._target.runtime: self._sessions.version,
+            "precision": precision,
+            "relative_error": self._engine_error(model, feed, precision),
+        }
+        return Engine(files, record)

@@ -1,10 +1,14 @@
 """What every runtime in the catalogue must do. Each has one case here."""
 
+import platform
+from pathlib import Path
+
 import pytest
 import rigs
 
 import compressnas
 from compressnas.devices.catalogue import RUNTIMES, missing_here
+from compressnas.devices.opening import open_device
 
 
 def on_old_jetson(board):
@@ -16,6 +20,7 @@ def on_old_jetson(board):
 CASES = {
     "onnxruntime": (lambda board: board.address(), {"fp32", "int8"}),
     "tensorrt": (on_old_jetson, {"fp32", "fp16", "int8"}),
+    "openvino": (lambda board: board.address("openvino"), {"fp32", "int8"}),
 }
 
 
@@ -28,3 +33,11 @@ def test_the_self_test_passes(board, runtime):
     assert precisions <= {row["precision"] for row in found["self_test"]}
     assert all(row["latency_ms"] > 0 and row["error"] < 0.1 for row in found["self_test"])
     assert board.left_nothing()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or platform.system() != "Linux", reason="reads x86 flags")
+@pytest.mark.parametrize(("runtime", "target"), [("onnxruntime", "local"), ("openvino", "openvino")])
+def test_int8_saturates_on_x86_without_vnni(runtime, target):
+    rigs.need(not missing_here(runtime), runtime)
+    with open_device(target) as device:
+        assert device.capabilities.saturates == ("vnni" not in Path("/proc/cpuinfo").read_text())

@@ -1,0 +1,1 @@
+"""OpenVINO on a CPU, here or on a board."""
