@@ -11,14 +11,16 @@ from torch import Tensor
 from compressnas.compression.candidates import CandidateBuilder
 from compressnas.compression.planner import Planner, Proposal
 from compressnas.levers.base import Findings
-from compressnas.scoring.rmi import Lesson, gram
-from compressnas.scoring.teaching import Staging, surest
+from compressnas.scoring.rmi import gram, rmi_loss
+from compressnas.scoring.stages import StageReader, surest
 from compressnas.strategies.catalogue import FOR_WIDTHS, STRATEGIES
 from compressnas.strategies.feasible import Feasible
-from compressnas.strategies.search import Options, Search
+from compressnas.strategies.search import FAILED, Options, Search
 from compressnas.strategies.space import Plan, Space
-from compressnas.training.optimiser import Optimiser
+from compressnas.training.batches import Batches
+from compressnas.training.optimiser import Soap
 from compressnas.training.teacher import Teacher
+from compressnas.training.trainer import Budget, Trainer, TrainingRecipe
 
 SAMPLES, STEPS, RATE = 16, 6, 0.01
 EDITS = 6  # In a drawn plan, on average.
@@ -31,7 +33,8 @@ class _Around(Space):
     ordered = True
 
     def __init__(self, planner: Planner, proposal: Proposal) -> None:
-        self._plans, self._centre, region = planner.plans, proposal.plan, proposal.region
+        self._plans, self._centre = planner.plans, proposal.plan
+        region = proposal.region
         self._free = np.flatnonzero(region.last > region.first)
         super().__init__((region.last[self._free] + 1).tolist())
         self.start = proposal.plan[self._free]
@@ -46,37 +49,34 @@ class _Around(Space):
         return (whole * self._plans.matters(whole)).astype(np.int16).tobytes()
 
     def sample(self, random: np.random.Generator, count: int) -> np.ndarray:
-        moves = random.integers(-2, 3, (count, len(self.start))) * (
-            random.random((count, len(self.start))) < EDITS / len(self.start)
-        )
+        shape = count, len(self.start)
+        moves = random.integers(-2, 3, shape)
+        moves[random.random(shape) >= EDITS / len(self.start)] = 0
         return np.clip(self.start + moves, 0, self.everything.last)
 
 
 class _InheritedRmi:
-    """A plan keeps the original's weights, so a few steps show how well it would recover."""
+    """Scores a plan by RMI. It keeps the original's weights, so a few steps show how well it would recover."""
 
     def __init__(self, planner: Planner, findings: Findings, teacher: Teacher, seed: int) -> None:
         self._plans, self._findings, self._teacher = planner.plans, findings, teacher
-        self._staging = staging = Staging(teacher, surest(teacher, SAMPLES, seed))
+        self._reader = StageReader(teacher, surest(teacher, SAMPLES, seed))
         with torch.no_grad():
-            self._theirs = [teacher.network.run(batch.feed, keep=staging.names) for batch in staging.batches]
-        self._grams = dict(zip(staging.names, map(gram, staging.features(self._theirs)), strict=True))
+            self._theirs = [teacher.network.run(batch.feed, keep=self._reader.names) for batch in self._reader.batches]
+        self._grams = dict(zip(self._reader.names, map(gram, self._reader.features(self._theirs)), strict=True))
 
     def __call__(self, plan: Plan) -> float:
-        network, staging = self._teacher.executor(self._plans.student(plan, self._findings).model), self._staging
-        lesson = Lesson(torch.empty(0), None, [own for name, own in self._grams.items() if name in network.position])
+        teacher, reader = self._teacher, self._reader
+        network = teacher.executor(self._plans.student(plan, self._findings).model)
+        grams = [teacher_gram for name, teacher_gram in self._grams.items() if name in network.position]
 
-        def loss() -> Tensor:
-            runs = [network.run(batch.feed, keep=staging.names) for batch in staging.batches]
-            outputs = torch.stack([self._teacher.divergence(*pair) for pair in zip(runs, self._theirs, strict=True)])
-            return lesson.loss(staging.features(runs), outputs.mean() / 2)
+        def loss(_: object = None) -> Tensor:
+            runs = [network.run(batch.feed, keep=reader.names) for batch in reader.batches]
+            outputs = torch.stack([teacher.divergence(*pair) for pair in zip(runs, self._theirs, strict=True)])
+            return rmi_loss(reader.features(runs), grams, outputs.mean() / 2)
 
-        optimiser = Optimiser(network.parameters())
-        for _ in range(STEPS):
-            if not ((value := loss()).requires_grad and value.isfinite()):
-                break
-            value.backward()
-            optimiser.step(RATE)
+        if Trainer(network, loss, Batches.constant(), TrainingRecipe(Soap, RATE)).fit(Budget(STEPS)).diverged:
+            return FAILED
         with torch.no_grad():
             return -float(loss())
 
@@ -91,7 +91,9 @@ def searched(
     advance: Callable[[float], None],
 ) -> Proposal:
     """The width strategies score by estimated damage, and the others by RMI. The budget is the greedy plan's T."""
-    space, start, estimating = _Around(planner, greedy), time.monotonic(), strategy in FOR_WIDTHS
+    start = time.monotonic()
+    space = _Around(planner, greedy)
+    estimating = strategy in FOR_WIDTHS
     if not len(space.start):
         return greedy
     feasible = Feasible(

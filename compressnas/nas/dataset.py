@@ -15,25 +15,26 @@ from compressnas.files import content_key
 from compressnas.graph.interface import Input, Interface, Shapes
 from compressnas.samples.dataset import Samples, open_arrays, open_source
 from compressnas.samples.images import parse_preprocess
+from compressnas.samples.labels import without_labels
 from compressnas.samples.sources import LABELS
-from compressnas.scoring.teaching import as_labels, class_scores
-from compressnas.scoring.training import BATCH, Example
+from compressnas.scoring.stages import as_labels, class_scores
+from compressnas.scoring.training import BATCH, Labelled
 from compressnas.spaces.family import Task
-from compressnas.training.augment import Augmenter
 from compressnas.training.teacher import Teacher
 
 CIFAR = Task((3, 32, 32), 10)  # What the published tables are for.
 MAX_CLASSES = 1_000_000
 
 
-def _untaught_samples(data: Any, preprocess: str | None, seed: int) -> Samples:
-    source, settings = open_arrays(data, 1), parse_preprocess(preprocess) if preprocess else None
+def _samples_without_teacher(data: Any, preprocess: str | None, seed: int) -> Samples:
+    source = open_arrays(data, 1)
+    settings = parse_preprocess(preprocess) if preprocess else None
     if source is None:
         source = open_source(
             data, Interface((Input("input", np.dtype("float32"), (None, 3, None, None), 0),), (), {}), settings
         )
     first = source[0] if len(source) else {"input": np.zeros(1)}
-    inputs = {name: array for name, array in first.items() if name != LABELS}
+    inputs = without_labels(first, 1)
     if len(inputs) != 1:
         raise InputError(f"The samples have the inputs {list(inputs)}; a search takes one, beside the labels.")
     ((name, array),) = inputs.items()
@@ -51,6 +52,8 @@ def widened(inputs: Tensor) -> Tensor:
 
 
 class SearchDataset:
+    """Holds a search's samples and its teacher, either of which may be missing, and the task that they set."""
+
     def __init__(
         self,
         data: Any,
@@ -68,11 +71,12 @@ class SearchDataset:
             raise InputError("A teacher needs samples; give some with --data.")
         if teacher is not None:
             self.loaded = load_model(teacher, data, shapes, preprocess, seed, batch)
-            self.samples, face = self.loaded.samples, self.loaded.interface
+            self.samples = self.loaded.samples
+            face = self.loaded.interface
             if len(face.inputs) > 1 or len(face.outputs) > 1 or face.inputs[0].batch_axis != 0:
                 raise InputError(f"The teacher {self.loaded.name} must have one input, samples first, and one output.")
         elif data is not None:
-            self.samples = _untaught_samples(data, preprocess, seed)
+            self.samples = _samples_without_teacher(data, preprocess, seed)
         self.name = self.samples.interface.inputs[0].name if self.samples else "input"
         self.task = self._task(shapes)
         self.shapes = shapes or {"": (batch or 1, *self.task.shape)}
@@ -88,7 +92,8 @@ class SearchDataset:
         samples = self.samples
         if samples is None:
             return replace(CIFAR, shape=tuple(next(iter(shapes.values()))[1:])) if shapes else CIFAR
-        shape, labels = samples.typical()[self.name].shape[1:], samples.integer_ranges.get(LABELS)
+        shape = samples.typical()[self.name].shape[1:]
+        labels = samples.integer_ranges.get(LABELS)
         if samples.has_labels and (labels is None or labels[0] < 0 or labels[1] >= MAX_CLASSES):
             raise InputError("The labels must be class numbers, from 0 to a million; correct them, or leave them out.")
         tokens = samples.integer_ranges.get(self.name)
@@ -103,8 +108,10 @@ class SearchDataset:
                     f"The teacher gives {list(scores)}; it must give a score for each class, on the last axis."
                 )
             classes = scores[-1]
-        sequential = tokens is not None and (samples.vocabulary or self.loaded is not None)
-        return Task(shape, classes or CIFAR.classes, max(tokens[1] + 1, classes * bool(sequential)) if tokens else 0)
+        vocabulary = tokens[1] + 1 if tokens else 0
+        if tokens and (samples.vocabulary or self.loaded is not None):  # Whatever it predicts may be fed back.
+            vocabulary = max(vocabulary, classes)
+        return Task(shape, classes or CIFAR.classes, vocabulary)
 
     def require_targets(self) -> Samples:
         if self.samples is None:
@@ -114,20 +121,21 @@ class SearchDataset:
         return self.samples
 
     @torch.no_grad()
-    def _example(self, inputs: Tensor, labels: np.ndarray | None, taught: bool) -> Example:
-        scores = None
-        if taught or labels is None:
-            teacher, count = self.teacher, len(inputs)
-            size = teacher.batch_size
-            padded = inputs if teacher.batches_freely else inputs[torch.arange(-(-count // size) * size) % count]
-            runs = (teacher.network.run({self.name: own}) for own in padded.split(size))
-            scores = torch.cat([class_scores(self.teacher, run) for run in runs])[: len(inputs)]
-            labels = scores.argmax(-1).cpu().numpy() if labels is None else labels
-        return widened(inputs), as_labels(labels), scores
+    def teacher_scores(self, inputs: Tensor) -> Tensor:
+        """On the compute device, with the classes last."""
+        teacher, count = self.teacher, len(inputs)
+        size = teacher.batch_size
+        padded = inputs if teacher.batches_freely else inputs[torch.arange(-(-count // size) * size) % count]
+        runs = (teacher.network.run({self.name: part}) for part in padded.split(size))
+        return torch.cat([class_scores(teacher, run) for run in runs])[:count]
 
-    def examples(self, indices: np.ndarray, augmenter: Augmenter | None = None, size: int = BATCH) -> Iterator[Example]:
+    def inputs(self, indices: np.ndarray, size: int = BATCH) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """In batches, with their labels if they have any."""
         for batch in self.require_targets().batches(indices, size):
-            inputs = torch.as_tensor(batch.feed[self.name])
-            inputs = augmenter({self.name: inputs.float()})[self.name] if augmenter and augmenter.active else inputs
-            if len(inputs) > 1 or augmenter is None:
-                yield self._example(inputs, batch.labels, taught=augmenter is not None)
+            labels = None if batch.labels is None else as_labels(batch.labels)
+            yield widened(torch.as_tensor(batch.feed[self.name])), labels
+
+    def labelled(self, indices: np.ndarray) -> Iterator[Labelled]:
+        """Without labels, the teacher's predictions serve."""
+        for inputs, labels in self.inputs(indices):
+            yield inputs, self.teacher_scores(inputs).argmax(-1).cpu() if labels is None else labels

@@ -47,6 +47,6 @@ def exported(dataset: SearchDataset, family: Family, network: nn.Module) -> Load
         _imitate(model, dataset.loaded.original)
     else:
         model.graph.outputs[0].name = "logits"
-    model.metadata_props.update({name: own for name, own in dataset.metadata.items() if own})
+    model.metadata_props.update({name: text for name, text in dataset.metadata.items() if text})
     loaded = load_model(onnx.load_from_string(to_bytes(model)), shapes=dataset.shapes)
     return replace(loaded, name="the network", samples=dataset.samples)

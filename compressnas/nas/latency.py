@@ -28,7 +28,15 @@ REFITS, SUSPECT = 3, 0.1
 NEAR_BUDGET = 0.35  # The share of the probes that are drawn within the budget, where errors matter.
 
 
+def _are_probes(space: Space, plans: list[list[int]], times: list[float]) -> bool:
+    """Whether a journal's entry holds plans of this space, each with a time."""
+    paired = len(plans) == len(times) > 0 and all(len(plan) == len(space.sizes) for plan in plans)
+    return paired and bool((np.array(plans) < space.sizes).all())
+
+
 class SpaceLatency:
+    """Predicts the milliseconds of a space's plans, from the times of those that it was shown."""
+
     def __init__(self, family: Family, dataset: SearchDataset, measurer: Measurer) -> None:
         self._family, self._dataset, self._measurer = family, dataset, measurer
         self.plans: list[list[int]] = []
@@ -50,7 +58,8 @@ class SpaceLatency:
     def learn(self, plans: list[list[int]], times: list[float]) -> None:
         self.plans, self.times = self.plans + plans, self.times + times
         design = self._design(np.array(self.plans)) / np.array(self.times)[:, None]  # Relative errors.
-        scale, trust = np.linalg.norm(design, axis=0) + 1e-30, np.ones(len(design))
+        scale = np.linalg.norm(design, axis=0) + 1e-30
+        trust = np.ones(len(design))
         for _ in range(REFITS):
             # A little ridge spreads the time over the features that the probes cannot tell apart.
             stacked = np.vstack([trust[:, None] * design / scale, 0.02 * np.eye(len(scale))])
@@ -87,7 +96,8 @@ class SpaceLatency:
         return Feasible(space).draw(random, 1)[0]
 
     def _probe(self, space: Space, budget: float, seconds: float, advance: Callable[[float], None]) -> None:
-        random, start = np.random.default_rng(0), time.monotonic()
+        random = np.random.default_rng(0)
+        start = time.monotonic()
         features = self._design(self._next_probe(space, None, random)[None]).shape[1]
         wanted = int(np.clip(PROBES_PER_FEATURE * features, FEWEST_PROBES, MOST_PROBES))
         for _ in range(3 * wanted):
@@ -107,7 +117,7 @@ class SpaceLatency:
     ) -> Feasible:
         """A search that resumes must draw what it drew before, so the probes are journalled."""
         key = f"latency {content_key(budget, self.key)}"
-        if stored := journal.get(key):
+        if (stored := journal.get(key)) and _are_probes(space, *stored):
             self.learn(*stored)
         else:
             self._probe(space, budget, seconds, advance)

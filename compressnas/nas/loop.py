@@ -1,9 +1,8 @@
-"""One search's course: ask, score or look up, journal, tell."""
+"""One search: ask, score or look up, journal, tell."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from compressnas.core.clock import Clock
 from compressnas.errors import InputError
@@ -11,7 +10,7 @@ from compressnas.files import content_key
 from compressnas.nas.dataset import SearchDataset
 from compressnas.nas.scores import Scoring
 from compressnas.scoring.journal import Journal
-from compressnas.scoring.workers import TIMED_OUT, Evaluator, Outcome, Workers
+from compressnas.scoring.workers import DIED, TIMED_OUT, Evaluator, Outcome, Workers
 from compressnas.spaces.family import Family
 from compressnas.strategies.catalogue import STRATEGIES
 from compressnas.strategies.feasible import Feasible
@@ -25,6 +24,8 @@ TRIALS_PER_LEADER = 12
 
 @dataclass(frozen=True)
 class SearchLoop:
+    """Runs a strategy with its candidates scored on workers, and scores the leaders again where that tells more."""
+
     family: Family
     dataset: SearchDataset
     scoring: Scoring
@@ -39,12 +40,16 @@ class SearchLoop:
 
     def run(self, strategy: str, feasible: Feasible, options: Options, setting: str) -> tuple[Search, list[Outcome]]:
         """`setting` is a key of whatever else steers the search."""
-        clock, key = self.clock, f"run {content_key(strategy, options, self.clock.limit, setting)}"
+        clock = self.clock
+        key = f"run {content_key(strategy, options, clock.limit, setting)}"
         with self._workers_and_journal(self.scoring) as (workers, journal):
             if journal.get(key) is None:  # So that a search resumes the same way on other workers and at another hour.
-                seconds = (SCORING - CONFIRMING * bool(self.scoring.leaders)) * max(clock.left, 0.2 * clock.limit)
+                share = SCORING - CONFIRMING if self.scoring.leaders else SCORING
+                seconds = share * max(clock.left, 0.2 * clock.limit)
                 journal[key] = {"seconds": seconds * len(workers), "batch": max(BATCH, 2 * len(workers))}
-            found = Search(STRATEGIES[strategy], feasible, replace(options, **journal.get(key)))
+            first_run = journal.get(key)
+            options = replace(options, seconds=first_run["seconds"], batch=first_run["batch"])
+            found = Search(STRATEGIES[strategy], feasible, options)
             with clock.stage(f"Searching by {strategy}") as advance:
                 outcomes = _explore(found, self.family, workers, journal, clock, advance)
         if options.min_score is None and not found.notes.get("interrupted"):
@@ -53,7 +58,7 @@ class SearchLoop:
 
     def _confirm(self, found: Search) -> None:
         count = min(self.scoring.leaders, len(found.trials) // TRIALS_PER_LEADER)
-        leaders = [own.plan for own in found.ranking()[:count]]
+        leaders = [trial.plan for trial in found.ranking()[:count]]
         if len(leaders) < 2:
             return
         again = Search(STRATEGIES["random"], found.feasible, Options(len(leaders), batch=len(leaders)), leaders)
@@ -66,7 +71,7 @@ class SearchLoop:
                 _explore(again, self.family, workers, journal, self.clock, advance)
         except KeyboardInterrupt:
             found.notes["interrupted"] = True
-        found.confirmed = [own.plan for own in again.ranking()]
+        found.confirmed = [trial.plan for trial in again.ranking()]
         found.notes["leaders_scored_again"] = len(found.confirmed)
 
 
@@ -75,14 +80,24 @@ def _explore(
 ) -> list[Outcome]:
     """Returns each trial's outcome. What the journal has is told again, not scored again."""
 
+    # How much memory is free says nothing about a network, so these count for this run only.
+    starved: dict[str, Outcome] = {}
+
     def entry(plan: Plan, timed_out: bool = False) -> str:
-        return f"score {family.key(plan)}" + f" within {workers.timeout}" * timed_out  # With more time, it may finish.
+        key = f"score {family.key(plan)}"
+        return f"{key} within {workers.timeout}" if timed_out else key  # With more time, it may finish.
 
     def record(plan: Plan, outcome: Outcome) -> None:
-        journal[entry(plan, outcome.get("error") == TIMED_OUT)] = {"architecture": family.describe(plan), **outcome}
+        if outcome.get("error") == DIED:
+            starved[entry(plan)] = outcome
+        else:
+            timed_out = outcome.get("error") == TIMED_OUT
+            journal[entry(plan, timed_out)] = {"architecture": family.describe(plan), **outcome}
 
-    def known(plan: Plan) -> Any:
-        return journal.get(entry(plan)) or journal.get(entry(plan, timed_out=True))
+    def known(plan: Plan) -> Outcome:
+        """Empty for a plan that has yet to be scored."""
+        key = entry(plan)
+        return journal.get(key) or journal.get(entry(plan, timed_out=True)) or starved.get(key, {})
 
     outcomes: list[Outcome] = []
     try:
@@ -94,20 +109,20 @@ def _explore(
             told = [known(plan) for plan in plans]
             search.tell(
                 plans,
-                [FAILED if own["score"] is None else own["score"] for own in told],
-                [own["seconds"] for own in told],
+                [FAILED if outcome["score"] is None else outcome["score"] for outcome in told],
+                [outcome["seconds"] for outcome in told],
             )
             outcomes += told
             advance(len(outcomes) / (len(outcomes) + search.left))
             if len(outcomes) >= HOPELESS and all(
-                own["score"] is None and "diverged" not in own["error"] for own in outcomes
+                outcome["score"] is None and "diverged" not in outcome["error"] for outcome in outcomes
             ):
                 break
     except KeyboardInterrupt:
         if not search.ranking():
             raise
         search.notes["interrupted"] = True
-    if outcomes and all(own["score"] is None for own in outcomes):
+    if outcomes and all(outcome["score"] is None for outcome in outcomes):
         journal.forget_if_fruitless()
         raise InputError(
             f"Every candidate failed, the first because {outcomes[0]['error']}; check the space and the samples."

@@ -17,8 +17,8 @@ from compressnas.files import content_key
 from compressnas.nas.dataset import SearchDataset, widened
 from compressnas.scoring.journal import Journal
 from compressnas.scoring.rmi import RmiScore
-from compressnas.scoring.teaching import lesson_of
-from compressnas.scoring.training import BATCH, OwnScore, TrainedScore
+from compressnas.scoring.stages import rmi_batch
+from compressnas.scoring.training import BATCH, Labelled, TrainedScore, UserScore
 from compressnas.scoring.workers import Evaluator
 from compressnas.spaces.family import Family, Recipe, Task
 
@@ -28,7 +28,8 @@ SCORING_BYTES = 200e6
 
 def _fingerprint(thing: Any) -> tuple[bytes, str]:
     """Changes with the thing's state and, for a user's, with the code of its module, which a pickle only names."""
-    module, source = getmodule(getattr(thing, "function", thing)), ""
+    module = getmodule(getattr(thing, "function", thing))
+    source = ""
     if module and not module.__name__.startswith("compressnas."):
         with suppress(OSError, TypeError):
             source = getsource(module)
@@ -42,25 +43,31 @@ def _rmi_score(dataset: SearchDataset, recipe: Recipe) -> tuple[RmiScore, Task]:
     """And the task at the size that it is scored at."""
     if dataset.loaded is None:
         raise InputError("--score rmi needs a trained model; give --teacher, or use --score train.")
-    lesson = lesson_of(dataset.teacher, recipe.samples, dataset.seed)
-    inputs = widened(lesson.inputs)
+    batch = rmi_batch(dataset.teacher, recipe.samples, dataset.seed)
+    inputs = widened(batch.inputs)
     if recipe.side and inputs.ndim == 4 and (share := recipe.side / min(inputs.shape[2:])) < 1:
         inputs = F.interpolate(inputs, scale_factor=share, mode="bilinear", antialias=True)
-    return RmiScore(replace(lesson, inputs=inputs), recipe), replace(dataset.task, shape=tuple(inputs.shape[1:]))
+    return RmiScore(replace(batch, inputs=inputs), recipe), replace(dataset.task, shape=tuple(inputs.shape[1:]))
+
+
+def _stacked(dataset: SearchDataset, indices: np.ndarray) -> Labelled:
+    """Those of the samples that have the task's shape."""
+    alike = [(inputs, labels) for inputs, labels in dataset.labelled(indices) if inputs.shape[1:] == dataset.task.shape]
+    return torch.cat([inputs for inputs, _ in alike]), torch.cat([labels for _, labels in alike])
 
 
 def trained_score(dataset: SearchDataset, steps: int) -> TrainedScore:
-    samples, splits = dataset.require_targets(), []
+    samples = dataset.require_targets()
     most = min(int(SCORING_BYTES / 8 / np.prod(dataset.task.shape)) + 2, steps * BATCH)
     spare = np.concatenate([samples.choose, samples.fit[most:]])  # Close candidates take many samples to tell apart.
-    for indices in (samples.fit[:most], spare[: max(most // 5, 64)]):
-        examples = [own for own in dataset.examples(indices) if own[0].shape[1:] == dataset.task.shape]
-        splits.append((torch.cat([own[0] for own in examples]), torch.cat([own[1] for own in examples])))
-    return TrainedScore(splits[0], splits[1], steps)
+    fitting, choosing = samples.fit[:most], spare[: max(most // 5, 64)]
+    return TrainedScore(_stacked(dataset, fitting), _stacked(dataset, choosing), steps)
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """Says which score a search uses, and with what settings."""
+
     kind: Any  # "rmi", "train", or the user's function of a network.
     recipe: Recipe
 
@@ -85,12 +92,13 @@ class Scoring:
         return replace(self, recipe=replace(self.recipe, shallow=False, steps=math.ceil(0.7 * self.recipe.steps)))
 
     def journal(self, family: Family, dataset: SearchDataset) -> Journal:
-        own = self.kind if isinstance(self.kind, str) else content_key(*_fingerprint(self.kind))
-        return Journal(content_key(*_fingerprint(family), dataset.key, own, self.recipe))
+        """Whatever changes this key loses the user's journals."""
+        kind = self.kind if isinstance(self.kind, str) else content_key(*_fingerprint(self.kind))
+        return Journal(content_key(*_fingerprint(family), dataset.key, kind, self.recipe))
 
     def evaluator(self, family: Family, dataset: SearchDataset, device: str) -> Evaluator:
         if self.kind == "rmi":
             score, task = _rmi_score(dataset, self.recipe)
             return Evaluator(family, task, self.recipe.shallow, score, dataset.seed, device)
-        own = trained_score(dataset, self.recipe.steps) if self.kind == "train" else OwnScore(self.kind)
-        return Evaluator(family, dataset.task, False, own, dataset.seed, device)
+        scorer = trained_score(dataset, self.recipe.steps) if self.kind == "train" else UserScore(self.kind)
+        return Evaluator(family, dataset.task, False, scorer, dataset.seed, device)

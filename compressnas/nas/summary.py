@@ -19,22 +19,22 @@ MAX_DOTS, MAX_COUNTED = 1500, 60
 
 
 def trials_of(found: Search, family: Family, outcomes: list[Outcome]) -> list[dict[str, Any]]:
-    errors = [own.get("error") for own in outcomes] + [None] * len(found.trials)
+    errors = [outcome.get("error") for outcome in outcomes] + [None] * len(found.trials)
     return [
         {
-            "architecture": family.describe(own.plan),
-            "score": own.score if own.score > FAILED else None,
-            "latency_ms": own.latency if found.feasible.latency and np.isfinite(own.latency) else None,
-            "fits": own.fits,
+            "architecture": family.describe(trial.plan),
+            "score": trial.score if trial.score > FAILED else None,
+            "latency_ms": trial.latency if found.feasible.latency and np.isfinite(trial.latency) else None,
+            "fits": trial.fits,
             **({"error": error} if error else {}),
         }
-        for own, error in zip(found.trials.values(), errors, strict=False)
+        for trial, error in zip(found.trials.values(), errors, strict=False)
     ]
 
 
 def summary_of(search: Search, family: Family, winner: Plan) -> dict[str, Any]:
-    scored = [own for own in search.trials.values() if own.score > FAILED]
-    best = max((own for own in scored if own.fits), key=lambda own: own.score, default=None)
+    scored = [trial for trial in search.trials.values() if trial.score > FAILED]
+    best = max((trial for trial in scored if trial.fits), key=lambda trial: trial.score, default=None)
     trial = search.trials.get(search.space.key(winner))
     return {
         "evaluations": len(search.trials),
@@ -46,20 +46,21 @@ def summary_of(search: Search, family: Family, winner: Plan) -> dict[str, Any]:
 
 def parameters(family: Family, plan: Plan, task: Task) -> float:
     with suppress(Exception), torch.device("meta"):  # Users' code may not build without memory.
-        return sum(own.numel() for own in family.build(plan, task).parameters())
+        return sum(weight.numel() for weight in family.build(plan, task).parameters())
     return np.nan
 
 
 def _landscape(
     family: Family, plans: np.ndarray, scores: np.ndarray, costs: Mapping[str, np.ndarray], lookup: landscape.Lookup
 ) -> dict[str, Any]:
-    fronts, random = {}, np.random.default_rng(0)
-    for name, own in costs.items():
-        if len(known := np.flatnonzero(np.isfinite(own))):
-            front = known[landscape.pareto_front(own[known], scores[known])]
+    fronts = {}
+    random = np.random.default_rng(0)
+    for name, cost in costs.items():
+        if len(known := np.flatnonzero(np.isfinite(cost))):
+            front = known[landscape.pareto_front(cost[known], scores[known])]
             fronts[name] = {
-                "front": [[float(own[i]), float(scores[i]), family.describe(plans[i])] for i in front],
-                "sample": np.column_stack([own, scores])[random.permutation(known)[:MAX_DOTS]].tolist(),
+                "front": [[float(cost[i]), float(scores[i]), family.describe(plans[i])] for i in front],
+                "sample": np.column_stack([cost, scores])[random.permutation(known)[:MAX_DOTS]].tolist(),
             }
     return {
         "scores": len(scores),
@@ -81,15 +82,17 @@ def of_benchmark(table: Benchmark, score: str, costs: Mapping[str, str]) -> dict
 
 
 def of_trials(search: Search, family: Family, task: Task) -> dict[str, Any] | None:
-    trials = [own for own in search.trials.values() if own.score > FAILED]
+    trials = [trial for trial in search.trials.values() if trial.score > FAILED]
     if len(trials) < ENOUGH_SCORES:
         return None
-    plans, scores = np.array([own.plan for own in trials]), np.array([own.score for own in trials])
-    counts, known = np.full(len(plans), np.nan), {own.plan.tobytes(): own.score for own in trials}
+    plans = np.array([trial.plan for trial in trials])
+    scores = np.array([trial.score for trial in trials])
+    counts = np.full(len(plans), np.nan)
+    known = {trial.plan.tobytes(): trial.score for trial in trials}
     for index in scores.argsort()[::-1][:: -(-len(plans) // MAX_COUNTED)]:
         counts[index] = parameters(family, plans[index], task)
-    costs = {"latency_ms": np.array([own.latency for own in trials])} if search.feasible.latency else {}
-    costs |= {"parameters": counts, "training_seconds": np.array([own.seconds for own in trials])}
+    costs = {"latency_ms": np.array([trial.latency for trial in trials])} if search.feasible.latency else {}
+    costs |= {"parameters": counts, "training_seconds": np.array([trial.seconds for trial in trials])}
     return _landscape(
-        family, plans, scores, costs, lambda plans: np.array([known.get(own.tobytes(), np.nan) for own in plans])
+        family, plans, scores, costs, lambda plans: np.array([known.get(plan.tobytes(), np.nan) for plan in plans])
     )

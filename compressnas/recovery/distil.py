@@ -5,9 +5,9 @@ point included.
 """
 
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,32 +15,38 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from compressnas.execution.network import Values
+from compressnas.files import content_key
 from compressnas.graph.nodes import operator, weight
+from compressnas.graph.storage import to_bytes
 from compressnas.quality.heads import SCALES, Head
 from compressnas.recovery.refit import rescale_scores
 from compressnas.recovery.student import Student
-from compressnas.samples.dataset import Batch
-from compressnas.training.augment import Augmenter
-from compressnas.training.compute import mixed_precision, snapshot
-from compressnas.training.optimiser import Optimiser
+from compressnas.training.augment import MILD, Augmenter
+from compressnas.training.batches import Batches, FittingSamples
+from compressnas.training.checkpoint import Checkpoint
+from compressnas.training.compute import mixed_precision
+from compressnas.training.optimiser import Soap
 from compressnas.training.teacher import Teacher
+from compressnas.training.trainer import Budget, History, Trainer, TrainingRecipe, Validation
 
 FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
-RATES = tuple(2e-4 * 1.6**step for step in range(11))  # Each a share of a tensor's RMS, for one step.
-CLEAR_FALL, TOLERATED_RISE = 0.96, 1.25
 ANNEALING_STEPS = 600  # That it takes to win back what the full rate first undoes. A shorter run goes gently.
 SAMPLES_PER_CLASS = 20
-MAX_EPOCHS = 100
+FIRST_ROUND_EPOCHS, FIRST_ROUND_STEPS = 20, 100  # Whichever is more.
 CHECKS = 6
 HELD_OUT_BYTES = 300e6
+CPU_BATCH, GPU_BATCH = 32, 256  # At most.
+LEAST_GPU_BATCHES = 8  # In an epoch.
 
 
 @dataclass(frozen=True)
-class _Lesson:
+class _Example:
+    """Views of some samples, with the teacher's values on them."""
+
     inputs: Values
-    theirs: Values
-    batch: Batch
+    targets: Values
+    labels: Tensor | None
 
 
 def _feature_names(student: Student, teacher: Teacher) -> list[str]:
@@ -51,44 +57,57 @@ def _feature_names(student: Student, teacher: Teacher) -> list[str]:
     trunk = [value for value in inner if len(value.uses()) > 1]
     pooled = [node.inputs[0] for node in nodes if operator(node) == "GlobalAveragePool"][-1:]
     values = trunk + pooled if len(trunk) >= 3 else inner
-    picks = np.linspace(len(values) - 1, 0, FEATURES * bool(values), endpoint=False).round().astype(int)
+    if not values:
+        return []
+    picks = np.linspace(len(values) - 1, 0, FEATURES, endpoint=False).round().astype(int)
     names = dict.fromkeys(value.name for value in (*(values[pick] for pick in picks), *inner[-1:]))
     return [name for name in names if name in teacher.network.position]
 
 
+def _batch_size(teacher: Teacher) -> int:
+    if teacher.device.type == "cuda" and teacher.batches_freely:
+        most = len(teacher.samples.fit) // LEAST_GPU_BATCHES
+        return int(np.clip(most - most % CPU_BATCH, CPU_BATCH, GPU_BATCH))
+    return int(np.clip(0.4 / teacher.seconds_per_sample, 8, CPU_BATCH))
+
+
+def _falling_rate(step: int, done: float) -> float:
+    expected_steps = step / done if done else 0
+    return (1 - done) * min(max(expected_steps / ANNEALING_STEPS, 0.25), 1)
+
+
 class Distiller:
+    """Trains one student on the teacher's answers, until its time is up or its held-out loss has stopped falling."""
+
     def __init__(self, student: Student, teacher: Teacher, augmenter: Augmenter, seed: int) -> None:
-        self._student, self._teacher, self._augmenter = student, teacher, augmenter
-        self._random = np.random.default_rng(seed)
+        self._student, self._teacher, self._augmenter, self._seed = student, teacher, augmenter, seed
         self._network = teacher.executor(student.model)
+        self._reference = teacher.network
         self._features = _feature_names(student, teacher)
-        self._batch_size = int(np.clip(0.4 / teacher.seconds_per_sample, 8, 32))
-        self._piece = min(self._batch_size, 2 * teacher.batch_size)  # Of a batch, at a time.
-        self._batches = self._stream()
+        self._views = MILD
         self._held: list[tuple[Values, Values]] = []
+        random, size = np.random.default_rng(seed), _batch_size(teacher)
+        self._samples = FittingSamples(teacher, random)
+        piece_size = size if teacher.device.type == "cuda" else min(size, 2 * teacher.batch_size)
+        self._batches = Batches(self._samples.draw, size, piece_size, self._example, random)
+        self.trainer = Trainer(self._network, self._loss, self._batches, TrainingRecipe(Soap, None, _falling_rate))
 
-    def _stream(self) -> Iterator[Batch]:
-        while True:
-            piece = self._piece
-            for batch in self._teacher.batches(self._random.permutation(self._teacher.samples.fit), piece):
-                yield batch
-                if self._piece != piece:
-                    break
-
-    @torch.no_grad()
-    def _lesson(self) -> _Lesson:
-        batch = next(self._batches)
-        inputs = self._augmenter(self._network.start(batch.feed))
+    def _example(self, tensors: dict[str, Tensor]) -> _Example:
+        inputs, labels = self._samples.read(tensors)
+        inputs = self._augmenter.viewed(inputs, tensors["noise"], self._views)
+        # A crop moves each pixel's label, and a mixture of two images has the label of neither.
+        if labels is not None and self._augmenter.active and (labels.numel() > len(labels) or self._views.mixes):
+            labels = None
         with mixed_precision(self._teacher.device):
-            return _Lesson(inputs, self._teacher.network.advance(dict(inputs), keep=self._features), batch)
+            return _Example(inputs, self._reference.advance(dict(inputs), keep=self._features), labels)
 
-    def _loss(self, lesson: _Lesson) -> Tensor:
+    def _loss(self, example: _Example) -> Tensor:
         with mixed_precision(self._teacher.device):
-            ours = self._network.advance(dict(lesson.inputs), keep=self._features)
-        terms = [self._output_loss(head, ours[head.value], lesson.theirs[head.value]) for head in self._teacher.heads]
-        loss = torch.stack(terms).sum() + LABEL_WEIGHT * self._label_loss(ours, lesson.batch)
+            ours = self._network.advance(dict(example.inputs), keep=self._features)
+        terms = [self._output_loss(head, ours[head.value], example.targets[head.value]) for head in self._teacher.heads]
+        loss = torch.stack(terms).sum() + LABEL_WEIGHT * self._label_loss(ours, example.labels)
         for name in self._features:
-            target = self._student.target(name, lesson.theirs[name].float(), ours[name].shape)
+            target = self._student.target(name, example.targets[name].float(), ours[name].shape)
             if target is not None:
                 error = F.mse_loss(ours[name].float(), target) / (target.var() + 1e-12)
                 loss = loss + FEATURE_WEIGHT / len(self._features) * error
@@ -104,111 +123,55 @@ class Distiller:
         shape = self._teacher.seen.shapes[head.value]
         per_class = len(self._teacher.samples.fit) * math.prod(shape) / shape[head.class_axis] ** 2
         trust = min(per_class / SAMPLES_PER_CLASS, 1)
-        own, wanted = (x.float() - x.float().mean(head.class_axis, keepdim=True) for x in (ours, theirs))
+        centred, wanted = (x.float() - x.float().mean(head.class_axis, keepdim=True) for x in (ours, theirs))
         # At their best scale, or least squares would spend its steps on making the student less sure.
-        scale = ((own * wanted).sum() / (own.square().sum() + 1e-12)).detach().clamp(0.5, 2)
-        spread = (scale * own - wanted).square().mean() / head.variance
+        scale = ((centred * wanted).sum() / (centred.square().sum() + 1e-12)).detach().clamp(0.5, 2)
+        spread = (scale * centred - wanted).square().mean() / head.variance
         return trust * head.divergence(ours, theirs) + (1 - trust) * spread
 
-    def _label_loss(self, ours: Values, batch: Batch) -> Tensor | float:
+    def _label_loss(self, ours: Values, labels: Tensor | None) -> Tensor | float:
         head = self._teacher.heads[0]
-        if batch.labels is None or head.class_axis is None or batch.labels.dtype.kind not in "iu":
+        if labels is None or head.class_axis is None:
             return 0.0
         scores = ours[head.value].float().movedim(head.class_axis, -1).flatten(0, -2)
-        labels = torch.as_tensor(batch.labels.astype(np.int64), device=scores.device).flatten()
-        known = (labels >= 0) & (labels < scores.shape[1])
-        moved = self._augmenter.active and len(labels) > len(batch.labels)  # A crop moves each pixel's label.
-        if len(labels) != len(scores) or moved or not known.any():
+        labels = labels.flatten()
+        if len(labels) != len(scores):
             return 0.0
-        return F.cross_entropy(scores[known], labels[known])
-
-    def _step(self, optimiser: Optimiser, rate: float) -> bool:
-        """False if the loss or its gradient is not finite."""
-        count = 0
-        while count < self._batch_size:
-            try:
-                lesson = self._lesson()
-                loss = self._loss(lesson) * len(lesson.batch.indices) / self._batch_size
-                if not loss.requires_grad:
-                    return False
-                loss.backward()
-            except torch.OutOfMemoryError:
-                if self._piece == 1:
-                    return False
-                self._piece //= 2
-            else:
-                count += len(lesson.batch.indices)
-        gradients = [own.grad for own in self._network.parameters() if own.grad is not None]
-        if not torch.nn.utils.get_total_norm(gradients).isfinite():
-            self._network.zero_grad()
-            return False
-        optimiser.step(rate)
-        return True
-
-    def _find_rate(self, optimiser: Optimiser, deadline: float) -> float:
-        """Raise the rate step by step, which is also the warm-up, until it clearly hurts a fixed batch."""
-        self._step(optimiser, RATES[0] / 2)
-        lessons = [self._lesson() for _ in range(-(-self._batch_size // self._piece))]
-        losses: dict[float, float] = {}
-        for rate in RATES:
-            before = snapshot(self._network)
-            stepped = self._step(optimiser, rate)
-            with torch.no_grad():
-                loss = sum(float(self._loss(lesson)) for lesson in lessons)
-            if not (stepped and loss <= TOLERATED_RISE * min(losses.values(), default=math.inf)):
-                self._network.load_state_dict(before)
-                break
-            losses[rate] = loss
-            # Once the loss has clearly fallen, its turn marks the rate. Right after a good refit it only rises.
-            if min(losses.values()) < min(loss, CLEAR_FALL * losses[RATES[0]]):
-                return min(losses, key=losses.__getitem__)
-            if time.monotonic() > deadline:
-                break
-        return max(losses, default=RATES[0])
+        known = (labels >= 0) & (labels < scores.shape[1])
+        total = F.cross_entropy(scores, labels.where(known, -1), ignore_index=-1, reduction="sum")
+        return total / known.sum().clamp(min=1)
 
     @torch.no_grad()
-    def _held_out_loss(self, samples: int) -> float:
+    def _held_out_loss(self, samples: int, steps: int) -> float:
         teacher = self._teacher
-        for batch in () if self._held else teacher.batches(teacher.samples.choose[:samples]):
-            self._held.append((self._network.start(batch.feed), teacher.network.run(batch.feed)))
-            if sum(x.nbytes for pair in self._held for values in pair for x in values.values()) > HELD_OUT_BYTES:
-                break
-        # Class scores are rescaled at the end, so each checkpoint is judged at its best scale.
+        if not self._held:
+            for batch in teacher.batches(teacher.samples.choose[:samples]):
+                self._held.append((self._network.start(batch.feed), self._reference.run(batch.feed)))
+                if sum(x.nbytes for pair in self._held for values in pair for x in values.values()) > HELD_OUT_BYTES:
+                    break
+        # Class scores are rescaled at the end, so each check judges them at their best scale.
         curves = [teacher.by_scale(self._network.advance(dict(x)), y, SCALES[8:33:3]) for x, y in self._held]
         return float(torch.stack(curves).mean(0).amin(1).sum().nan_to_num(math.inf, math.inf))
 
-    def run(self, seconds: float, advance: Callable[[float], None] = lambda share: None) -> None:
-        """Train for at most this long, and store the best weights in the student."""
-        began = time.monotonic()
-        held = max(int(0.01 * seconds / self._teacher.seconds_per_sample), 32)
-        self._kept = snapshot(self._network)
-        try:
-            self._train(began, seconds, held, advance)
-        finally:  # After Ctrl-C too.
-            self._network.load_state_dict(self._kept)
-            self._network.store()
-            rescale_scores(self._student, self._teacher)
+    def _checkpoint(self) -> Checkpoint:
+        """Shared by the students of one plan, whose refits differ with the time that they had."""
+        teacher = self._teacher
+        layers = [(step.node.op_type, step.outputs) for step in self._network.steps]
+        shapes = [tensor.shape for tensor in self._network.parameters()]
+        heads = [(head.value, head.class_axis) for head in teacher.heads]
+        kept = [(name, axis, stay.tolist()) for name, axes in self._student.kept.items() for axis, stay in axes.items()]
+        setting = teacher.samples.key, teacher.device.type, self._seed
+        return Checkpoint(content_key(to_bytes(teacher.model), layers, shapes, heads, sorted(kept), *setting))
 
-    def _train(self, began: float, seconds: float, held: int, advance: Callable[[float], None]) -> None:
-        best = self._held_out_loss(held)
-        end = began + seconds - 2 * (time.monotonic() - began)  # For the last check, and the rescaling.
-        optimiser = Optimiser(self._network.parameters())
-        rate = self._find_rate(optimiser, began + seconds / 2)
-        start, most = time.monotonic(), MAX_EPOCHS * len(self._teacher.samples.fit) / self._batch_size
-        steps, done, history = 0, 0.0, [math.inf]
-        while done < 1:
-            expected = steps / done if done else 0
-            stepped = self._step(optimiser, rate * (1 - done) * float(np.clip(expected / ANNEALING_STEPS, 0.25, 1)))
-            steps += 1
-            done = max((time.monotonic() - start) / max(end - start, 1e-3), steps / most)
-            advance(done)
-            if stepped and done < len(history) / CHECKS:
-                continue
-            history.append(loss := self._held_out_loss(held) if stepped else math.inf)
-            if loss < best:
-                best, self._kept = loss, snapshot(self._network)
-            elif loss > 2 * best:  # It diverged: go back, more gently.
-                self._network.load_state_dict(self._kept)
-                optimiser, rate = Optimiser(self._network.parameters()), rate / 3
-            if rate < RATES[0] / 3 or (len(history) > 4 and min(history[-3:]) > 0.99 * min(history[:-3])):
-                break
+    def run(self, seconds: float, advance: Callable[[float], None] = lambda share: None) -> History:
+        """Train for at most this long, and store the best weights in the student."""
+        teacher = self._teacher
+        steps = max(FIRST_ROUND_EPOCHS * len(teacher.samples.fit) // self._batches.size, FIRST_ROUND_STEPS)
+        held = max(int(0.01 * seconds / teacher.seconds_per_sample), 32)
+        validation = Validation(partial(self._held_out_loss, held), CHECKS, pretrained=True)
+        try:
+            with torch.backends.cudnn.flags(enabled=True, benchmark=self._samples.resident, allow_tf32=False):
+                return self.trainer.fit(Budget(steps, seconds), validation, self._checkpoint(), advance)
+        finally:  # After Ctrl-C too.
+            self._network.store()
+            rescale_scores(self._student, teacher)

@@ -1,7 +1,8 @@
-"""Representation mutual information (Zheng et al., 2022): how well one batch teaches a teacher's features."""
+"""Representation mutual information (Zheng et al., 2022): how well a teacher's features are learned on a batch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,7 +12,10 @@ from torch.nn import functional as F
 
 from compressnas.execution.network import laid_out
 from compressnas.spaces.family import Recipe
+from compressnas.training.batches import Batches
 from compressnas.training.compute import mixed_precision
+from compressnas.training.optimiser import TorchOptimiser
+from compressnas.training.trainer import Budget, Trainer, TrainingRecipe
 
 BETA, STAGES = 0.8, 3
 MAX_GRADIENT_NORM = 5.0
@@ -26,7 +30,7 @@ def gram(features: Tensor) -> Tensor:
 
 
 def cka(features: Tensor, other_gram: Tensor) -> Tensor:
-    return (gram(features) * other_gram.to(features.device)).sum()
+    return (gram(features) * other_gram).sum()
 
 
 def pick_stages(shapes: Sequence[Sequence[int]]) -> list[int]:
@@ -48,65 +52,70 @@ def cross_entropy(scores: Tensor, labels: Tensor, reduction: str = "mean") -> Te
     return F.cross_entropy(scores.float().movedim(-1, 1), labels, reduction=reduction)
 
 
+def rmi_loss(features: Sequence[Tensor], teacher_grams: Sequence[Tensor], task_loss: Tensor) -> Tensor:
+    """Stages are paired from the last."""
+    pairs = zip(reversed(features), reversed(teacher_grams), strict=False)
+    return BETA * sum(1 - cka(stage, teacher_gram) for stage, teacher_gram in pairs) + (1 - BETA) * task_loss
+
+
 @dataclass(frozen=True)
-class Lesson:
+class RmiBatch:
     """The teacher's surest samples, with the Gram matrices of its stages on them."""
 
     inputs: Tensor
-    labels: Tensor | None
+    labels: Tensor
     grams: list[Tensor]
 
-    def loss(self, features: Sequence[Tensor], task_loss: Tensor) -> Tensor:
-        pairs = zip(reversed(features), reversed(self.grams), strict=False)
-        return BETA * sum(1 - cka(own, theirs) for own, theirs in pairs) + (1 - BETA) * task_loss
 
+def _training_recipe(recipe: Recipe) -> TrainingRecipe:
+    def cosine(step: int, done: float) -> float:
+        return (1 + np.cos(np.pi * step / recipe.steps)) / 2
 
-def descend(weights: Iterable[Tensor], loss: Callable[[], Tensor], recipe: Recipe) -> float:
-    """Train on the one batch. The score is the last loss, negated so that higher is better."""
-    weights = list(weights)
-    optimiser = torch.optim.SGD(weights, recipe.rate, momentum=0.9, weight_decay=recipe.decay, fused=True)
-    for step in range(recipe.steps - 1):
-        optimiser.zero_grad()
-        value = loss()
-        if step % 8 == 0 and not value.isfinite():
-            return -np.inf
-        value.backward()
-        if recipe.cosine:
-            optimiser.param_groups[0]["lr"] = recipe.rate * (1 + np.cos(np.pi * step / recipe.steps)) / 2
-            nn.utils.clip_grad_norm_(weights, MAX_GRADIENT_NORM)
-        optimiser.step()
-    with torch.no_grad():
-        return -float(loss())
+    optimiser = partial(TorchOptimiser, torch.optim.SGD, momentum=0.9, weight_decay=recipe.decay)
+    if recipe.cosine:
+        return TrainingRecipe(optimiser, recipe.rate, cosine, MAX_GRADIENT_NORM)
+    return TrainingRecipe(optimiser, recipe.rate)
 
 
 def _parts(network: nn.Module) -> list[nn.Module]:
     children = list(network.children())
     if len(children) == 1:
         return _parts(children[0])
-    return [part for own in children for part in (own if isinstance(own, nn.ModuleList) else [own])]
+    return [part for child in children for part in (child if isinstance(child, nn.ModuleList) else [child])]
 
 
 @dataclass(frozen=True)
 class RmiScore:
-    lesson: Lesson
+    """The score is the RMI loss after training on the one batch, negated so that higher is better."""
+
+    batch: RmiBatch
     recipe: Recipe
 
     def __call__(self, network: nn.Module, device: torch.device) -> float:
-        assert self.lesson.labels is not None
-        inputs, labels = laid_out(self.lesson.inputs.to(device)), self.lesson.labels.to(device)
+        inputs = laid_out(self.batch.inputs.to(device))
+        labels = self.batch.labels.to(device)
+        grams = [teacher_gram.to(device) for teacher_gram in self.batch.grams]
         if inputs.ndim == 4:
             network = network.to(memory_format=torch.channels_last)
-        network, seen = network.to(device).train(), list[Tensor]()
+        network = network.to(device).train()
+        seen: list[Tensor] = []
         for part in _parts(network):
-            part.register_forward_hook(lambda _, __, own: seen.append(own[0] if isinstance(own, tuple) else own))
+            part.register_forward_hook(lambda _, __, out: seen.append(out[0] if isinstance(out, tuple) else out))
 
-        def loss() -> Tensor:
+        def loss(_: object = None) -> Tensor:
             seen.clear()
             with mixed_precision(device):
                 scores = network(inputs)
-            inner = [own for own in seen if own is not scores] or [scores]
-            features = [by_sample(inner[own], len(inputs)) for own in pick_stages([own.shape for own in inner])]
-            return self.lesson.loss(features, cross_entropy(scores, labels))
+            inner = [value for value in seen if value is not scores] or [scores]
+            stages = pick_stages([value.shape for value in inner])
+            features = [by_sample(inner[stage], len(inputs)) for stage in stages]
+            return rmi_loss(features, grams, cross_entropy(scores, labels))
 
-        millions = sum(own.numel() for own in network.parameters()) / 1e6
-        return descend(network.parameters(), loss, self.recipe) / (millions if self.recipe.per_weight else 1)
+        trainer = Trainer(network, loss, Batches.constant(), _training_recipe(self.recipe))
+        if trainer.fit(Budget(self.recipe.steps - 1)).diverged:
+            return -np.inf
+        with torch.no_grad():
+            score = -float(loss())
+        if self.recipe.per_weight:
+            return score / (sum(weight.numel() for weight in network.parameters()) / 1e6)
+        return score

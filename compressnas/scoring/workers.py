@@ -18,14 +18,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from compressnas.errors import InputError, first_line
+from compressnas.errors import InputError, first_line, is_out_of_memory
 from compressnas.spaces.family import Family, Task
 from compressnas.strategies.space import Plan
 from compressnas.training.compute import reuse_freed_memory
 
 WORKERS_PER_GPU = 4
 IDLE_SECONDS = 120  # After which a worker leaves, as it must if we were killed.
-TIMED_OUT, DIED = "it timed out", "its process died, perhaps for lack of memory"
+TIMED_OUT = "it timed out"
+DIED = "its process died, perhaps for lack of memory"
+GPU_FULL = "the GPU ran out of memory"
 
 Outcome = dict[str, Any]  # Its "score", which is None after an "error", and its "seconds".
 
@@ -38,9 +40,15 @@ def _failure(cause: str, seconds: float) -> Outcome:
     return {"score": None, "error": cause, "seconds": seconds}
 
 
+def _cause(error: Exception) -> str:
+    if not is_out_of_memory(error):
+        return first_line(error)
+    return GPU_FULL if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) else DIED
+
+
 @dataclass(frozen=True)
 class Evaluator:
-    """All that a worker needs. Every candidate starts from the same seed, whichever worker gets it."""
+    """Scores a plan, in a worker. Every candidate starts from the same seed, whichever worker gets it."""
 
     family: Family
     task: Task
@@ -56,7 +64,7 @@ class Evaluator:
             torch.manual_seed(self.seed)
             score = self.score(self.family.build(np.array(plan), self.task, self.shallow), torch.device(device))
         except Exception as error:  # Users' code runs here, and one bad candidate must not end the search.
-            return _failure(first_line(error), time.monotonic() - start)
+            return _failure(_cause(error), time.monotonic() - start)
         seconds = time.monotonic() - start
         return {"score": score, "seconds": seconds} if np.isfinite(score) else _failure("it diverged", seconds)
 
@@ -81,10 +89,15 @@ def _evaluate(plan: Plan | None) -> Outcome | None:
 
 def _prepare_and_evaluate(evaluator: Evaluator, plan: Plan) -> Outcome:
     _prepare(evaluator)
-    return evaluator(plan)
+    try:
+        return evaluator(plan)
+    finally:  # Ray's workers outlive a search, and others may need the memory.
+        torch.cuda.empty_cache()
 
 
 class _Process:
+    """A worker on this machine. It starts with its first candidate, and again after one has ended it."""
+
     def __init__(self, evaluator: Evaluator, timeout: float, gpu: int | None) -> None:
         self._evaluator, self._timeout = evaluator, timeout
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -113,22 +126,26 @@ class _Process:
 
 
 class _RayTask:
+    """A place for one candidate at a time on a Ray cluster."""
+
     def __init__(self, shared: Any, timeout: float, gpus: float) -> None:
         import ray
 
         self._shared, self._timeout = shared, timeout
-        self._remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=4)(_prepare_and_evaluate)
+        # By default Ray ends a worker after each task on a GPU, and the next would spend its time on starting CUDA.
+        self._remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=4, max_calls=0)(_prepare_and_evaluate)
 
     def __call__(self, plan: Plan) -> Outcome:
         import ray
 
-        start, task = time.monotonic(), self._remote.remote(self._shared, plan)
+        start = time.monotonic()
+        task = self._remote.remote(self._shared, plan)
         try:
             return ray.get(task, timeout=self._timeout)
         except ray.exceptions.GetTimeoutError:
             ray.cancel(task, force=True)
             return _failure(TIMED_OUT, time.monotonic() - start)
-        except ray.exceptions.WorkerCrashedError:
+        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
             return _failure(DIED, time.monotonic() - start)
         except ray.exceptions.RayTaskError as error:
             raise InputError(
@@ -142,9 +159,12 @@ class _RayTask:
 
 
 class Workers:
+    """Shares candidates out among workers."""
+
     def __init__(self, slots: Sequence[_Process | _RayTask], timeout: float) -> None:
         self.timeout = timeout
-        self._slots, self._threads = slots, ThreadPoolExecutor(len(slots))
+        self._slots = slots
+        self._threads = ThreadPoolExecutor(len(slots))
         self._free: SimpleQueue[_Process | _RayTask] = SimpleQueue()
         self._closed = False
         for slot in slots:
@@ -154,18 +174,32 @@ class Workers:
         return len(self._slots)
 
     def score(self, plans: Sequence[Plan], record: Callable[[Plan, Outcome], None]) -> None:
-        """Each outcome is recorded as it arrives."""
+        """Each outcome is recorded as it arrives. A candidate that found a GPU full is scored again, alone."""
+        crowded_out: list[Plan] = []
 
         def one(plan: Plan) -> None:
             slot = self._free.get()
             try:
                 outcome = slot(plan)
-                if not self._closed:  # Being stopped is no fault of the candidate's.
+                if outcome.get("error") == GPU_FULL:
+                    crowded_out.append(plan)
+                elif not self._closed:  # Being stopped is no fault of the candidate's.
                     record(plan, outcome)
             finally:
                 self._free.put(slot)
 
         list(self._threads.map(one, plans))
+        if crowded_out:
+            for slot in self._slots:  # An idle process keeps its memory.
+                slot.close()
+        for plan in crowded_out:
+            outcome = self._slots[0](plan)
+            if outcome.get("error") == GPU_FULL:
+                raise InputError(
+                    "The GPU ran out of memory for one candidate alone; free some or give --device cpu, "
+                    "and run again, which resumes."
+                )
+            record(plan, outcome)
 
     def close(self) -> None:
         self._closed = True
@@ -185,12 +219,19 @@ def _cluster(address: str) -> Iterator[Any]:
         return
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise InputError(f"There is no Ray cluster at {address} ({first_line(error)}); check the address.") from error
+    except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+        raise InputError(
+            f"There is no Ray cluster at {address} ({first_line(error)}); give HOST:6379 on one of its nodes, "
+            "or ray://HOST:10001 from outside."
+        ) from error
     try:
         yield ray
     finally:
         ray.shutdown()
+
+
+def _usual_count(cpus: int, gpus: int) -> int:
+    return max(min(cpus, gpus * WORKERS_PER_GPU) if gpus else cpus, 1)
 
 
 @contextmanager
@@ -199,12 +240,13 @@ def open_workers(evaluator: Evaluator, count: int | None, address: str | None, t
         slots: list[_Process | _RayTask]
         if address:
             ray = stack.enter_context(_cluster(address))
-            cpus, gpus = (int(ray.cluster_resources().get(own, 0)) for own in ("CPU", "GPU"))
-            gpus *= evaluator.device != "cpu"
-            task = _RayTask(ray.put(evaluator), timeout, bool(gpus) / WORKERS_PER_GPU)
-            slots = [task] * (count or min(cpus, gpus * WORKERS_PER_GPU or cpus) or 1)
+            resources = ray.cluster_resources()
+            cpus = int(resources.get("CPU", 0))
+            gpus = 0 if evaluator.device == "cpu" else int(resources.get("GPU", 0))
+            task = _RayTask(ray.put(evaluator), timeout, 1 / WORKERS_PER_GPU if gpus else 0)
+            slots = [task] * (count or _usual_count(cpus, gpus))
         else:
-            gpus = torch.cuda.device_count() * (evaluator.device in ("auto", "cuda"))
-            count = count or min(loky.cpu_count(), gpus * WORKERS_PER_GPU or loky.cpu_count())
+            gpus = torch.cuda.device_count() if evaluator.device in ("auto", "cuda") else 0
+            count = count or _usual_count(loky.cpu_count(), gpus)
             slots = [_Process(evaluator, timeout, index % gpus if gpus else None) for index in range(count)]
         yield stack.enter_context(closing(Workers(slots, timeout)))

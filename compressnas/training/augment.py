@@ -1,6 +1,11 @@
-"""More views of few images. The teacher labels every view, so a view only has to resemble the data."""
+"""More views of few images. The teacher labels every view, so a view only has to resemble the data.
 
+A batch's views are a function of its images and of a row of uniform noise for each, computed on their device.
+"""
+
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +18,27 @@ from compressnas.graph.interface import Interface
 from compressnas.training.teacher import Teacher
 
 MIN_SIDE = 16
-SMALLEST_CROP = 0.6  # Of each side.
+SHIFT = 8  # An image moves by at most its side over this.
+NOISE_COLUMNS = 16
+
+
+@dataclass(frozen=True)
+class Views:
+    """How far a view may stray from its image. The defaults suit a short training."""
+
+    zoom: tuple[float, float] = (0.6, 1.0)  # The share of each side that a zoomed view shows.
+    zoomed: float = 0.5  # The share of the views. The others are shifted by whole pixels.
+    zooms_from_side: int = 96  # Any resampling costs a small image its sharpness.
+    colour: float = 0.0  # The most by which contrast changes, and a channel's level in standard deviations.
+    mixup: float = 0.0  # The share of the views that are blended with another (Zhang et al., 2018).
+    cutmix: float = 0.0  # The share with a patch of another (Yun et al., 2019).
+
+    @property
+    def mixes(self) -> bool:
+        return self.mixup + self.cutmix > 0
+
+
+MILD = Views()
 
 
 def image_input(interface: Interface, shapes: Mapping[str, Any]) -> tuple[str, tuple[int, int]] | None:
@@ -26,7 +51,60 @@ def image_input(interface: Interface, shapes: Mapping[str, Any]) -> tuple[str, t
     return (spec.name, axes) if axes and min(shape[axis] for axis in axes) >= MIN_SIDE else None
 
 
+def _moved(images: Tensor, noise: Tensor, views: Views, mirror: bool) -> Tensor:
+    """Each image shifted or zoomed, and perhaps mirrored."""
+    side = min(images.shape[2:])
+    zooms = side >= views.zooms_from_side
+    zoomed = noise[:, 0, None] < (views.zoomed if zooms else 0)
+    least, most = views.zoom
+    share = least + (most - least) * noise[:, 1, None]
+    margin = side // SHIFT
+    coordinates = []
+    for size, stretch, place in zip(images.shape[2:], noise[:, 2:4].T, noise[:, 4:6].T, strict=True):
+        pixels = torch.arange(size, device=images.device)
+        scale = (share * (0.2 * stretch[:, None] - 0.1).exp()).clamp(max=most)
+        cropped = place[:, None] * (1 - scale) * size + (pixels + 0.5) * scale - 0.5
+        shifted = (place[:, None] * (2 * margin + 1)).floor() - margin + pixels
+        coordinates.append(torch.where(zoomed, cropped, shifted) * (2 / (size - 1)) - 1)
+    rows, columns = coordinates
+    if mirror:
+        columns = torch.where(noise[:, 6, None] < 0.5, columns.flip(1), columns)
+    grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), -1).to(images.dtype)
+    return F.grid_sample(images, grid, "bicubic" if zooms else "nearest", "reflection", align_corners=True)
+
+
+def _recoloured(images: Tensor, noise: Tensor, amount: float) -> Tensor:
+    changes = amount * (2 * noise[:, :, None, None] - 1)
+    contrast, brightness, tint = changes[:, :1], changes[:, 1:2], changes[:, 2:].mean(1, keepdim=True)
+    mean = images.mean((1, 2, 3), keepdim=True)
+    hues = torch.linspace(-1, 1, images.shape[1], device=images.device)[:, None, None]
+    return mean + (images - mean) * (1 + contrast) + images.std() * (brightness + tint * hues)
+
+
+def _patches(images: Tensor, noise: Tensor) -> Tensor:
+    """For each image, a mask that is true inside a box."""
+    inside = []
+    for size, place in zip(images.shape[2:], noise[:, 1:].T, strict=True):
+        positions = (torch.arange(size, device=images.device) + 0.5) / size
+        inside.append((positions - place[:, None]).abs() < noise[:, :1].sqrt() / 2)
+    return inside[0][:, None, :, None] & inside[1][:, None, None, :]
+
+
+def blended(samples: Tensor, shares: Tensor) -> Tensor:
+    """Each sample with a share of the one before it."""
+    shares = shares.view(-1, *[1] * (samples.ndim - 1)) if shares.ndim == 1 else shares
+    return torch.lerp(samples, samples.roll(1, 0), shares.to(samples.dtype))
+
+
+def _mixed(images: Tensor, noise: Tensor, views: Views) -> Tensor:
+    kind, share = noise[:, 0, None, None, None], noise[:, 1, None, None, None]
+    shares = torch.where(kind < views.mixup, share, 0)
+    return blended(images, torch.where(kind >= 1 - views.cutmix, _patches(images, noise[:, 1:]).float(), shares))
+
+
 class Augmenter:
+    """Makes views of a batch of images, and leaves any other inputs as they are."""
+
     def __init__(self, teacher: Teacher, seed: int) -> None:
         self._image = image_input(teacher.samples.interface, teacher.seen.shapes)
         self._random = np.random.default_rng(seed)
@@ -50,25 +128,22 @@ class Augmenter:
         return bool(change < 0.3 * sum(teacher.divergence(plain[i - 1], plain[i]) for i in others))
 
     def __call__(self, values: Values) -> Values:
+        """Mild views, from the augmenter's own random numbers."""
+        if self._image is None:
+            return values
+        images = values[self._image[0]]
+        noise = self._random.random((len(images), NOISE_COLUMNS), np.float32)
+        return self.viewed(values, torch.from_numpy(noise).to(images.device), MILD)
+
+    def viewed(self, values: Values, noise: Tensor, views: Views) -> Values:
         if self._image is None:
             return values
         name, axes = self._image
         images = values[name] if axes == (2, 3) else values[name].movedim(3, 1)
-        views = torch.cat([self._view(image) for image in images.split(1)])
-        return {name: views if axes == (2, 3) else views.movedim(1, 3)}
-
-    def _view(self, image: Tensor) -> Tensor:
-        height, width = image.shape[2:]
-        random = self._random
-        if min(height, width) >= 96 and random.random() < 0.5:
-            share = random.uniform(SMALLEST_CROP, 1) * np.exp(random.uniform(-0.1, 0.1, 2))
-            rows, columns = np.minimum(share * (height, width), (height, width)).astype(int)
-            source, size = image, (rows, columns)
-        else:  # A shift keeps the sharpness, which any resampling of a small image loses.
-            margin = min(height, width) // 8
-            source, size = F.pad(image, [margin] * 4, mode="reflect"), (height, width)
-        top, left = (random.integers(whole - part + 1) for whole, part in zip(source.shape[2:], size, strict=True))
-        view = source[..., top : top + size[0], left : left + size[1]]
-        if size != (height, width):
-            view = F.interpolate(view, (height, width), mode="bicubic")
-        return view.flip(3) if self._mirror and random.random() < 0.5 else view
+        noise = noise.repeat(math.ceil(len(images) / len(noise)), 1)[: len(images)]  # A fixed batch may be filled up.
+        images = _moved(images, noise[:, :7], views, self._mirror)
+        if views.colour:
+            images = _recoloured(images, noise[:, 7:12], views.colour)
+        if views.mixes:
+            images = _mixed(images, noise[:, 12:], views)
+        return {name: images if axes == (2, 3) else images.movedim(1, 3)}

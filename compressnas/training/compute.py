@@ -2,11 +2,14 @@
 
 import ctypes
 import platform
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
 from compressnas.errors import InputError
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Options of glibc's mallopt.
 
 
 def compute_device(name: str) -> torch.device:
@@ -20,13 +23,28 @@ def compute_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 keeps ten bits, too few for normal equations or to tell whether a batch gives what single runs give."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "ieee"
+    try:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def _computes_in_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     """bfloat16 where the hardware computes in it. It has float32's range, so no loss scaling is needed."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.autocast(device.type, torch.bfloat16, enabled=native)
+    return torch.autocast(device.type, torch.bfloat16) if _computes_in_bfloat16(device) else nullcontext()
 
 
 def snapshot(network: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -36,7 +54,7 @@ def snapshot(network: torch.nn.Module) -> dict[str, torch.Tensor]:
 def reuse_freed_memory() -> None:
     """glibc returns every large block to the kernel, and faulting it in again costs more than many layers do."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 64 << 20)
-        libc.mallopt(trim_threshold, 512 << 20)
+        # Before 2.35 it refuses more than 32 MiB. The trim threshold alone would freeze this one at its lowest.
+        if any(libc.mallopt(_MMAP_THRESHOLD, size) for size in (64 << 20, 32 << 20)):
+            libc.mallopt(_TRIM_THRESHOLD, 512 << 20)

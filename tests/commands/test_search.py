@@ -14,6 +14,7 @@ import own_space
 import pytest
 import rigs
 import torch
+from compressnas.scoring.stages import stage_names, surest
 
 import compressnas
 from compressnas import InputError
@@ -22,9 +23,8 @@ from compressnas.core.goals import Goal
 from compressnas.core.measuring import run_here
 from compressnas.nas.dataset import SearchDataset
 from compressnas.nas.latency import SpaceLatency
-from compressnas.nas.train import train
+from compressnas.nas.train import train_winner
 from compressnas.nas.winner import WinnerSelection
-from compressnas.scoring.teaching import stage_names, surest
 from compressnas.spaces.nb201 import Nb201
 
 TESTS = str(Path(__file__).parent)
@@ -38,8 +38,8 @@ def test_rmi_search_to_a_trained_verified_model(digits, command):
     assert status == 0 and report["status"] == "met" and report["latency_ms"] <= 20
     assert Nb201().parse(report["architecture"]).shape == (6,) and report["search"]["evaluations"] <= 12
     model, teacher, samples = onnx.load("found/model.onnx"), onnx.load("model.onnx"), np.load("samples.npz")
-    assert [own.name for own in (*model.graph.input, *model.graph.output)] == [
-        own.name for own in (*teacher.graph.input, *teacher.graph.output)
+    assert [value.name for value in (*model.graph.input, *model.graph.output)] == [
+        value.name for value in (*teacher.graph.input, *teacher.graph.output)
     ]
     scores = run_here(model.SerializeToString())({"image": samples["image"]})[0]
     assert np.mean(scores.argmax(1) == samples["labels"]) > 0.6
@@ -57,7 +57,7 @@ def test_the_leaders_are_ranked_again_at_full_depth(digits, monkeypatch, tmp_pat
                 record(plan, {"score": float((plan == 3).sum() + residual), "seconds": 0.0})
 
     monkeypatch.setenv("COMPRESSNAS_CACHE", str(tmp_path))
-    monkeypatch.setattr("compressnas.commands.search.open_workers", lambda own, **_: nullcontext(Pool([own])))
+    monkeypatch.setattr("compressnas.commands.search.open_workers", lambda evaluator, **_: nullcontext(Pool([evaluator])))
     options = {"data": digits / "samples.npz", "teacher": digits / "model.onnx", "steps": 2, "epochs": 0}
     report = compressnas.search("nb201", strategy="evolution", evaluations=400, **options).report
     assert Nb201().parse(report["search"]["best_observed"]["architecture"]).tolist() == [3] * 6
@@ -80,7 +80,7 @@ def test_a_winner_that_diverges_at_once_is_not_shipped_untrained(digits):
     network = own_space.build(dataset.task, 8, 0, None)
     torch.nn.init.constant_(network[1].weight, float("nan"))
     with pytest.raises(InputError, match="diverged"):
-        list(train(dataset, network, 2))
+        train_winner(dataset, network, 2)
 
 
 def test_a_disturbed_probe_barely_moves_the_fit():
@@ -93,7 +93,7 @@ def test_a_disturbed_probe_barely_moves_the_fit():
     np.testing.assert_allclose(latency(plans), true, rtol=0.04)
 
 
-def test_the_fastest_scored_plan_comes_before_the_spaces_own_fastest(monkeypatch):
+def test_the_fastest_scored_plan_comes_before_the_fastest_of_the_space(monkeypatch):
     latency, plans = SpaceLatency(own_space.sound, None, None), np.array([[9, 3, 0], [2, 1, 0], [0, 0, 0]])
     latency.learn(plans.tolist(), [0.9, 0.8, 0.2])
     monkeypatch.setattr(WinnerSelection, "_ms", lambda self, plan: {9: 2, 2: 0.99, 0: 0.2}[plan[0]])
@@ -130,7 +130,7 @@ def test_failed_candidates_are_recorded_and_the_search_goes_on(digits):
     for space in (own_space.faulty, own_space.fatal):
         report = compressnas.search(space, candidate_timeout="5s", **options).report
         assert report["status"] == "predicted" and report["architecture"].endswith("fault=None")
-        errors |= {own.get("error") for own in report["trials"]}
+        errors |= {trial.get("error") for trial in report["trials"]}
     assert errors == {None, "no such network", "it timed out", "its process died, perhaps for lack of memory"}
 
 
@@ -196,7 +196,7 @@ def test_a_recurrent_cell_from_a_text_file(command):
     )
     assert command(line)[0] == 0
     model = onnx.load("cell/model.onnx")
-    assert {own.key: own.value for own in model.metadata_props}["vocabulary"] == " .abcdefghijklmnopqrstuvwxyz"
+    assert {entry.key: entry.value for entry in model.metadata_props}["vocabulary"] == " .abcdefghijklmnopqrstuvwxyz"
     assert run_here(model.SerializeToString())({"input": np.ones((2, 7), np.int64)})[0].shape == (2, 7, 28)
 
 
@@ -220,9 +220,9 @@ def test_a_benchmark_needs_no_data_and_a_spreadsheets_copy_reads_the_same(comman
     for name in ("table.csv.gz", "saved.csv"):
         assert command(f"{table} {name} --budget 11ms")[0] == 0
         reports.append(json.loads(Path("found/report.json").read_text()))
-    assert reports[0]["trials"] == reports[1]["trials"] and all(own["latency_ms"] <= 11 for own in reports[0]["trials"])
+    assert reports[0]["trials"] == reports[1]["trials"] and all(trial["latency_ms"] <= 11 for trial in reports[0]["trials"])
     assert reports[0]["search"]["winner_score"] == 3.375 and reports[0]["predicted_ms"] <= 11
-    change = {(own["from"], own["to"]): own["change"] for own in reports[0]["landscape"]["replacements"]}
+    change = {(swap["from"], swap["to"]): swap["change"] for swap in reports[0]["landscape"]["replacements"]}
     assert change["nor_conv_3x3", "none"] == pytest.approx(-1 - 3 / 8 / 6)
     status, _, errors = command(f"{table} saved.csv --budget 1ms")
     assert status == 3 and "least latency found is 1.5 ms" in errors

@@ -14,11 +14,11 @@ def test_distillation_that_diverges_keeps_the_starting_weights(monkeypatch):
     student = plans.student(at_share(plans, 0.3, "width"), None)
     before = to_bytes(student.model)
 
-    def poison(self, rate):
-        for state in self._states:
-            state.weight.data.fill_(np.nan)
+    def poison(self, *_):
+        for weight in self.weights:
+            weight.fill_(np.nan)
 
-    monkeypatch.setattr("compressnas.training.optimiser.Optimiser.step", poison)
+    monkeypatch.setattr("compressnas.training.optimiser._Stack.update", poison)
     Distiller(student, teacher, Augmenter(teacher, 0), 0).run(1)
     assert to_bytes(student.model) == before
 
@@ -28,10 +28,10 @@ def test_distillation_goes_on_in_smaller_pieces_when_memory_runs_out(monkeypatch
     student = plans.student(at_share(plans, 0.5, "width"), None)
     before, loss = divergence(teacher, student), Distiller._loss
 
-    def cramped(self, lesson):
-        if len(lesson.batch.indices) > 4:
+    def cramped(self, example):
+        if any(len(values) > 4 for values in example.inputs.values()):
             raise torch.OutOfMemoryError
-        return loss(self, lesson)
+        return loss(self, example)
 
     monkeypatch.setattr(Distiller, "_loss", cramped)
     Distiller(student, teacher, Augmenter(teacher, 0), 0).run(3)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compressnas.execution.network import Values
 from compressnas.graph.nodes import reads, weight
-from compressnas.scoring.rmi import Lesson, by_sample, cross_entropy, gram, pick_stages
+from compressnas.scoring.rmi import RmiBatch, by_sample, cross_entropy, gram, pick_stages
 from compressnas.training.teacher import Teacher
 
 POOL = 16  # Samples drawn for each one kept.
@@ -18,22 +18,23 @@ POOL = 16  # Samples drawn for each one kept.
 def stage_names(teacher: Teacher) -> list[str]:
     """Among the values through which everything flows or, in a graph without enough such, the layers' inputs."""
     nodes = [step.node for step in teacher.network.steps]
-    flowing = {own for node in nodes for own in node.outputs if own.name in teacher.seen.floats}
+    flowing = {value for node in nodes for value in node.outputs if value.name in teacher.seen.floats}
     last = max((index for index, node in enumerate(nodes) if weight(node) is not None), default=len(nodes))
     first = min((index for index, node in enumerate(nodes) if weight(node) is not None), default=0)
-    waiting, trunk = Counter(own for node in nodes for own in reads(node) if own in flowing), []
+    waiting = Counter(value for node in nodes for value in reads(node) if value in flowing)
+    trunk = []
     alive: set[object] = set()
     for node in nodes[:last]:
         waiting.subtract(reads(node))
-        alive = {own for own in (*alive, *node.outputs) if waiting[own] > 0}
-        trunk += [own for own in node.outputs if alive == {own}]
+        alive = {value for value in (*alive, *node.outputs) if waiting[value] > 0}
+        trunk += [value for value in node.outputs if alive == {value}]
     entering = [node.inputs[0] for node in nodes[first + 1 :] if weight(node) is not None and node.inputs[0] in flowing]
-    images = [own for own in trunk if len(teacher.seen.shape(own)) == 4]
+    images = [value for value in trunk if len(teacher.seen.shape(value)) == 4]
     convolutional = (
-        any(node.op_type == "Conv" for node in nodes) and len({teacher.seen.shape(own)[2:] for own in images}) > 2
+        any(node.op_type == "Conv" for node in nodes) and len({teacher.seen.shape(value)[2:] for value in images}) > 2
     )
     values = list(dict.fromkeys(images if convolutional else entering)) or nodes[-1].outputs[:1]
-    return [values[index].name for index in pick_stages([teacher.seen.shape(own) for own in values])]
+    return [values[index].name for index in pick_stages([teacher.seen.shape(value) for value in values])]
 
 
 def class_scores(teacher: Teacher, values: Values) -> Tensor:
@@ -54,29 +55,31 @@ def _batch_size(teacher: Teacher, names: Sequence[str], most: int) -> int:
 
 @torch.no_grad()
 def surest(teacher: Teacher, count: int, seed: int) -> np.ndarray:
-    """Of a random pool, the samples with the least cross-entropy; without labels, against the teacher's own picks."""
+    """Of a random pool, the samples with the least cross-entropy; without labels, against the teacher's value picks."""
     pool = np.random.default_rng(seed).permutation(teacher.samples.fit)[: POOL * count]
-    shapes, losses = Counter[object](), dict[int, tuple[object, float]]()
+    shapes: Counter[object] = Counter()
+    losses: dict[int, tuple[object, float]] = {}
     for batch in teacher.batches(pool):
         scores = class_scores(teacher, teacher.network.run(batch.feed)).cpu()
-        own = torch.zeros(len(batch.indices))
-        if teacher.heads[0].class_axis is not None and len(scores) >= len(own):
+        entropies = torch.zeros(len(batch.indices))
+        if teacher.heads[0].class_axis is not None and len(scores) >= len(entropies):
             fitting = (
                 batch.labels is not None
                 and batch.labels.dtype.kind in "iu"
                 and batch.labels.size * scores.shape[-1] == scores.numel()
             )
             labels = torch.as_tensor(batch.labels).long().view(scores.shape[:-1]) if fitting else scores.argmax(-1)
-            own = cross_entropy(scores, labels.clamp(0, scores.shape[-1] - 1), "none").reshape(len(scores), -1).mean(1)
+            entropies = cross_entropy(scores, labels.clamp(0, scores.shape[-1] - 1), "none")
+            entropies = entropies.reshape(len(scores), -1).mean(1)
         shape = tuple(array.size // len(batch.indices) for array in batch.feed.values())
         shapes[shape] += len(batch.indices)
-        losses |= {index: (shape, loss) for index, loss in zip(batch.indices, own.tolist(), strict=False)}
+        losses |= {index: (shape, loss) for index, loss in zip(batch.indices, entropies.tolist(), strict=False)}
     usual = shapes.most_common(1)[0][0]
-    return np.array(sorted((own for own in losses if losses[own][0] == usual), key=losses.__getitem__)[:count])
+    return np.array(sorted((index for index in losses if losses[index][0] == usual), key=losses.__getitem__)[:count])
 
 
-class Staging:
-    """Runs the teacher, or a variant of it, on chosen samples."""
+class StageReader:
+    """Holds chosen samples in batches, and reads the stages from runs on them of the teacher or a variant of it."""
 
     def __init__(self, teacher: Teacher, indices: np.ndarray) -> None:
         self.names = stage_names(teacher)
@@ -95,13 +98,13 @@ class Staging:
 
 
 @torch.no_grad()
-def lesson_of(teacher: Teacher, count: int, seed: int) -> Lesson:
+def rmi_batch(teacher: Teacher, count: int, seed: int) -> RmiBatch:
     """For a teacher with one input, samples first, and class scores."""
-    staging = Staging(teacher, surest(teacher, count, seed))
-    runs = [teacher.network.run(batch.feed, keep=staging.names) for batch in staging.batches]
+    reader = StageReader(teacher, surest(teacher, count, seed))
+    runs = [teacher.network.run(batch.feed, keep=reader.names) for batch in reader.batches]
     inputs, labels = [], []
-    for batch, run in zip(staging.batches, runs, strict=True):
+    for batch, run in zip(reader.batches, runs, strict=True):
         picks = class_scores(teacher, run).argmax(-1).cpu() if batch.labels is None else as_labels(batch.labels)
         inputs.append(torch.as_tensor(next(iter(batch.feed.values())))[: len(batch.indices)])
         labels.append(picks[: len(batch.indices)])
-    return Lesson(torch.cat(inputs), torch.cat(labels), [gram(own).cpu() for own in staging.features(runs)])
+    return RmiBatch(torch.cat(inputs), torch.cat(labels), [gram(stage).cpu() for stage in reader.features(runs)])
