@@ -1,9 +1,10 @@
 """The full training of a search's winner."""
 
 from collections.abc import Callable, Generator, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
@@ -18,6 +19,21 @@ from compressnas.training.trainer import Budget, Trainer, Validation
 STEPS_PER_EPOCH, LEAST_BATCH = 24, 8  # Few samples come in smaller batches, or there would be too few steps.
 SETTLING_STEPS, SETTLING_BATCHES = 200, 8  # Until then, batch normalisation's running statistics lag the weights.
 TEMPERATURE, DISTILLED = 3.0, 0.7
+IDENTITY_WEIGHT = 3.5  # In norms of a filter.
+
+
+@torch.no_grad()
+def start_near_identity(network: nn.Module) -> None:
+    """Add the identity to each normalised convolution that keeps its width (after Zagoruyko and Komodakis, 2017).
+
+    A deep stack of random ones scrambles its input, and without residual edges takes many epochs to learn anything.
+    """
+    for block in network.modules():
+        for layer, following in pairwise(block.children()):
+            normalised = isinstance(block, nn.Sequential) and isinstance(following, nn.BatchNorm2d)
+            if normalised and isinstance(layer, nn.Conv2d) and layer.in_channels == layer.out_channels:
+                identity = nn.init.dirac_(torch.empty_like(layer.weight), layer.groups)
+                layer.weight.add_(identity * IDENTITY_WEIGHT * layer.weight.flatten(1).norm(dim=1).mean())
 
 
 class _WinnerTraining:
@@ -77,6 +93,7 @@ def train_winner(
     dataset: SearchDataset, network: nn.Module, epochs: int, advance: Callable[[float], None] = lambda share: None
 ) -> None:
     """Distil it if there is a teacher. It is left on the CPU with its best held-out weights, after Ctrl-C too."""
+    start_near_identity(network)
     place(network, dataset.device)
     training = _WinnerTraining(dataset, network)
     steps = epochs * training.steps_per_epoch

@@ -82,7 +82,7 @@ class Distiller:
     def __init__(self, student: Student, teacher: Teacher, augmenter: Augmenter, seed: int) -> None:
         self._student, self._teacher, self._augmenter, self._seed = student, teacher, augmenter, seed
         self._network = teacher.executor(student.model)
-        self._reference = teacher.network
+        self._reference = student.reference(teacher)
         self._features = _feature_names(student, teacher)
         self._views = MILD
         self._held: list[tuple[Values, Values]] = []

@@ -14,7 +14,6 @@ import own_space
 import pytest
 import rigs
 import torch
-from compressnas.scoring.stages import stage_names, surest
 
 import compressnas
 from compressnas import InputError
@@ -25,7 +24,10 @@ from compressnas.nas.dataset import SearchDataset
 from compressnas.nas.latency import SpaceLatency
 from compressnas.nas.train import train_winner
 from compressnas.nas.winner import WinnerSelection
+from compressnas.scoring.stages import stage_names, surest
+from compressnas.scoring.training import held_out
 from compressnas.spaces.nb201 import Nb201
+from compressnas.spaces.parts import conv_bn, relu_conv_bn
 
 TESTS = str(Path(__file__).parent)
 SMALL = {"strategy": "evolution", "evaluations": 24, "steps": 60, "epochs": 0}
@@ -57,7 +59,9 @@ def test_the_leaders_are_ranked_again_at_full_depth(digits, monkeypatch, tmp_pat
                 record(plan, {"score": float((plan == 3).sum() + residual), "seconds": 0.0})
 
     monkeypatch.setenv("COMPRESSNAS_CACHE", str(tmp_path))
-    monkeypatch.setattr("compressnas.commands.search.open_workers", lambda evaluator, **_: nullcontext(Pool([evaluator])))
+    monkeypatch.setattr(
+        "compressnas.commands.search.open_workers", lambda evaluator, **_: nullcontext(Pool([evaluator]))
+    )
     options = {"data": digits / "samples.npz", "teacher": digits / "model.onnx", "steps": 2, "epochs": 0}
     report = compressnas.search("nb201", strategy="evolution", evaluations=400, **options).report
     assert Nb201().parse(report["search"]["best_observed"]["architecture"]).tolist() == [3] * 6
@@ -81,6 +85,15 @@ def test_a_winner_that_diverges_at_once_is_not_shipped_untrained(digits):
     torch.nn.init.constant_(network[1].weight, float("nan"))
     with pytest.raises(InputError, match="diverged"):
         train_winner(dataset, network, 2)
+
+
+def test_a_deep_winner_without_residual_edges_learns(digits):
+    dataset = SearchDataset(digits / "samples.npz", None, {}, None, None, 0, torch.device("cpu"))
+    torch.manual_seed(0)
+    layers = [conv_bn(1, 16, 3), *(relu_conv_bn(16, 16, 3) for _ in range(20)), torch.nn.ReLU(), torch.nn.Flatten()]
+    network = torch.nn.Sequential(*layers, torch.nn.Linear(16 * 64, 10))
+    train_winner(dataset, network, 2)
+    assert held_out(network, dataset.labelled(dataset.samples.verify), dataset.device)[0] > 75
 
 
 def test_a_disturbed_probe_barely_moves_the_fit():
@@ -220,7 +233,9 @@ def test_a_benchmark_needs_no_data_and_a_spreadsheets_copy_reads_the_same(comman
     for name in ("table.csv.gz", "saved.csv"):
         assert command(f"{table} {name} --budget 11ms")[0] == 0
         reports.append(json.loads(Path("found/report.json").read_text()))
-    assert reports[0]["trials"] == reports[1]["trials"] and all(trial["latency_ms"] <= 11 for trial in reports[0]["trials"])
+    assert reports[0]["trials"] == reports[1]["trials"] and all(
+        trial["latency_ms"] <= 11 for trial in reports[0]["trials"]
+    )
     assert reports[0]["search"]["winner_score"] == 3.375 and reports[0]["predicted_ms"] <= 11
     change = {(swap["from"], swap["to"]): swap["change"] for swap in reports[0]["landscape"]["replacements"]}
     assert change["nor_conv_3x3", "none"] == pytest.approx(-1 - 3 / 8 / 6)
