@@ -9,6 +9,7 @@ from onnx_ir.passes import common as passes
 
 from compressnas.graph import nodes
 from compressnas.graph.linear import linear, producing_layer
+from compressnas.graph.loops import replace_loops
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, constant, operand, operator, sole_user
 from compressnas.graph.runtime import Feed, Trace, evaluate, trace
 
@@ -28,10 +29,9 @@ def canonicalise(original: ir.Model, feed: Feed) -> ir.Model:
     for node in model.graph:
         node.name = node.name or nodes.fresh_name(model.graph, node.op_type)
         _forget_shapes(node)
-        _drop_zero_states(node)
-    _unshare_vectors(model.graph)
-    tidy(model)
-    _unshare_vectors(model.graph)
+    _simplify(model)
+    if replace_loops(model, feed):
+        _simplify(model)
     seen = trace(model, feed)
     for node in list(model.graph):
         if node.graph is not None:
@@ -41,6 +41,14 @@ def canonicalise(original: ir.Model, feed: Feed) -> ir.Model:
         _sink_into_join(node)
     nodes.remove_unused(model.graph)
     return model
+
+
+def _simplify(model: ir.Model) -> None:
+    for node in model.graph:
+        _drop_zero_states(node)
+    _unshare_vectors(model.graph)
+    tidy(model)
+    _unshare_vectors(model.graph)
 
 
 def tidy(model: ir.Model) -> None:

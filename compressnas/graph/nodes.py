@@ -163,11 +163,24 @@ def become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes
         set_attribute(node, name, value)
 
 
+def supersede(old: ir.Value, new: ir.Value) -> None:
+    """Make every user of a value read another. An output of the model keeps its name and type."""
+    if old.is_graph_output():
+        name = old.name
+        old.name = fresh_name(old.graph, name)
+        new.name = name
+        new.type = old.type
+        new.shape = old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
 def remove_unused(graph: ir.Graph) -> None:
     needed = ancestors(graph.outputs)
     for node in reversed(list(graph)):
         if node not in needed:
-            graph.remove(node, safe=not subgraphs(node))
+            for inner in (inner for body in subgraphs(node) for inner in body.all_nodes()):
+                inner.resize_inputs(0)  # Or they would still count as users of the outer values.
+            graph.remove(node, safe=True)
     used = {value for node in graph for value in reads(node)} | set(graph.outputs)
     for name, value in list(graph.initializers.items()):
         if value not in used:

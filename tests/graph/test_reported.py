@@ -87,7 +87,7 @@ def test_a_thresholded_mask_is_learned_through_its_scores():
     assert learned_outputs(model.model, model.seen) == [scores]
 
 
-@pytest.mark.parametrize("name", [name for name in REPORTED if name != "gru_as_loop"])
+@pytest.mark.parametrize("name", REPORTED)
 def test_every_layer_gets_a_gradient_from_the_learned_outputs(name):
     model = loaded(name).model
     network = Network(model, learned_outputs(model, loaded(name).seen))
