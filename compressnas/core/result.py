@@ -20,7 +20,7 @@ from compressnas.graph import nodes
 from compressnas.reporting.page import render
 
 if TYPE_CHECKING:
-    from torch import nn
+    from compressnas.execution.module import GraphModule
 
 TOOL = "compressnas"
 _ENGINE_FILES = ("model.engine", "model.xml", "model.param", "model.bin")
@@ -68,13 +68,13 @@ class Result:
             return None
         return self.folder / "model.onnx"
 
-    def module(self) -> "nn.Module":
+    def module(self) -> "GraphModule":
         """The result as a trainable PyTorch module, in float32 whatever its precision."""
-        from compressnas.execution.network import Network
+        from compressnas.execution.module import GraphModule
 
         if self.float_model is None:
             raise InputError("This result has no model; search with epochs of 1 or more.")
-        return Network(nodes.copy(self.float_model), baked_batch=self.baked_batch)
+        return GraphModule(nodes.copy(self.float_model), baked_batch=self.baked_batch)
 
 
 def _report(folder: Path) -> dict[str, Any]:

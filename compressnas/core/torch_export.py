@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from compressnas.errors import InputError, first_line
+from compressnas.execution.module import GraphModule
 from compressnas.files import imported
 from compressnas.graph.interface import Shapes
 from compressnas.samples.images import Preprocess
@@ -119,6 +120,8 @@ def open_torch(model: Any) -> TorchModel:
 
 
 def input_count(model: TorchModel) -> int:
+    if isinstance(model.module, GraphModule):
+        return len(model.module.input_names)
     if not isinstance(model.module, nn.Module):
         return len(model.module.graph_signature.user_inputs)
     parameters = signature(model.module.forward).parameters.values()
@@ -144,6 +147,8 @@ def export(
 ) -> bytes:
     """The batch axis is dynamic, and so is any axis on which the samples differ. Tracing is the `quick` way."""
     module = model.module
+    if isinstance(module, GraphModule):
+        return module.to_onnx()
     if not isinstance(module, nn.Module):
         return _exported(lambda: torch.onnx.export(module, opset_version=OPSET, verbose=False))
     example = _example(model, samples[0] if samples else None, shapes, preprocess)

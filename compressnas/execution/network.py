@@ -98,15 +98,16 @@ class Network(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.weights[0].device if len(self.weights) else torch.device("cpu")
+        return next((self.weight(name).device for name in self._slots), torch.device("cpu"))
 
     def weight(self, name: str) -> Tensor:
         return self.weights[self._slots[name]]
 
     def store(self) -> None:
         """Write the weights into the ONNX model."""
-        for name, tensor in zip(self._slots, self.weights, strict=True):
-            nodes.set_constant(self.model.graph.initializers[name], tensor.detach().cpu().contiguous().numpy().copy())
+        for name in self._slots:
+            array = self.weight(name).detach().cpu().contiguous().numpy()
+            nodes.set_constant(self.model.graph.initializers[name], array.copy())
 
     def reload(self, node: ir.Node) -> None:
         """Take up a node's constants after they were changed in the ONNX model."""
@@ -152,7 +153,7 @@ class Network(nn.Module):
     def _lookup(self, name: str, values: Values) -> Any:
         if name in values:
             return values[name]
-        return self.weights[self._slots[name]] if name in self._slots else self._constants[name]
+        return self.weight(name) if name in self._slots else self._constants[name]
 
     def _run(self, step: Step, values: Values, hook: Hook | None) -> Any:
         operands = [None if name is None else self._lookup(name, values) for name in step.inputs]
