@@ -1,10 +1,8 @@
 """Samples checked against a model's inputs, split three ways, and stacked into feeds."""
 
 import hashlib
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +10,11 @@ import numpy as np
 from compressnas.errors import InputError
 from compressnas.graph.interface import Input, Interface
 from compressnas.graph.runtime import Feed
-from compressnas.samples import sources
-from compressnas.samples.duplicates import Grouper
-from compressnas.samples.images import SUFFIXES, ImageFolder, Preprocess
+from compressnas.samples import catalogue
+from compressnas.samples.grouping.duplicates import Grouper
 from compressnas.samples.labels import LabelCoding, label_name
 from compressnas.samples.sources import LABELS, UNNAMED, Sample, Source
 from compressnas.samples.splits import MIN_SAMPLES, split
-from compressnas.samples.text import Text
 
 
 @dataclass(frozen=True)
@@ -31,55 +27,11 @@ class Batch:
     given_labels: np.ndarray | None = None  # Exactly as the user gave them.
 
 
-def _files(folder: Path) -> list[Path]:
-    found = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
-    return sorted(
-        p for p in found if not any(part.startswith((".", "__MACOSX")) for part in p.relative_to(folder).parts)
-    )
+def open_source(data: Any, interface: Interface, preprocess: Any, vocabulary: str | None = None) -> Source:
+    return catalogue.open_source(data, interface, preprocess, {"vocabulary": vocabulary} if vocabulary else {})
 
 
-def _images(folder: Path) -> list[Path]:
-    return [file for file in _files(folder) if file.suffix.lower() in SUFFIXES]
-
-
-def open_arrays(data: Any, input_count: int, vocabulary: str | None = None) -> Source | None:
-    """None for a folder of images, which cannot be read before the model's input is known."""
-    if isinstance(data, str | os.PathLike):
-        return _open_path(Path(data).expanduser(), vocabulary)
-    if isinstance(data, Mapping):
-        return sources.Arrays(data)
-    if hasattr(data, "shape"):
-        return sources.Arrays({UNNAMED.format(0): data})
-    if isinstance(data, tuple) and len(data) <= input_count + 1:
-        return sources.Arrays(dict(zip([*map(UNNAMED.format, range(input_count)), LABELS], data, strict=False)))
-    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
-        return sources.Items(data, input_count)
-    if isinstance(data, Iterable):
-        return sources.Spooled(data, input_count)
-    raise InputError(f"Samples cannot be a {type(data).__name__}; pass a path, arrays, a Dataset or a DataLoader.")
-
-
-def _open_path(path: Path, vocabulary: str | None) -> Source | None:
-    if path.is_file() and path.suffix.lower() == ".txt":
-        return Text(path, vocabulary)
-    if path.is_file():
-        return sources.Arrays(sources.stored_arrays(path))
-    if not path.is_dir():
-        raise InputError(f"There are no samples at {path}; check the path.")
-    arrays, images = [file for file in _files(path) if file.suffix.lower() in (".npy", ".npz")], _images(path)
-    if not arrays and not images:
-        raise InputError(f"{path} holds no images and no .npy or .npz files; check the path.")
-    return sources.Files(arrays) if len(arrays) > len(images) else None
-
-
-def open_source(
-    data: Any, interface: Interface, preprocess: Preprocess | None, vocabulary: str | None = None
-) -> Source:
-    source = open_arrays(data, len(interface.inputs), vocabulary)
-    if source is not None:
-        return source
-    folder = Path(data).expanduser()
-    return ImageFolder(folder, _images(folder), interface.inputs[0], preprocess)
+open_arrays = catalogue.open_arrays
 
 
 class Samples:
@@ -114,7 +66,7 @@ class Samples:
             # Each sample is a whole feed, so what looked like a batch may be time or anything else.
             unbatched = tuple(replace(spec, batch_axis=None) for spec in interface.inputs)
             self.interface = replace(interface, inputs=unbatched)
-        grouper = Grouper(lambda index: self._stateless(self.one(index)[0]), len(source))
+        grouper = Grouper(lambda index: self._stateless(self._feed(index, source[index])), len(source))
         self.key = self._check_all(grouper)
         self._alike = grouper.groups(source.groups)
         self.fit, self.choose, self.verify, self.groups = split(self._alike, seed, bool(interface.states))

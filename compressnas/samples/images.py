@@ -1,139 +1,123 @@
-"""Folders of images, and the preprocessing that turns a picture into a model's input."""
+"""Folders of images. Each is decoded once, on all cores, and kept at the model's size in a temporary file."""
 
-import re
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from compressnas.errors import InputError, first_line
-from compressnas.graph.interface import Input
-from compressnas.samples.sources import LABELS, Sample, Source
+from compressnas.samples.folders import FolderLabels, file_facts
+from compressnas.samples.pictures import PictureInput
+from compressnas.samples.preprocess import Preprocess, parse_preprocess  # noqa: F401
+from compressnas.samples.reading import Reading
+from compressnas.samples.sources import Sample, Source, Spool
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+MAX_SPOOLED_BYTES = 2**31  # Images beyond these are decoded each time they are needed.
+MAX_THREADS = 8
+FULL_16_BITS = range(2**14, 2**16)  # Where the brightest value lies when pictures use all 16 bits.
 
 
-@dataclass(frozen=True)
-class Preprocess:
-    """Resize, crop the centre, then `(pixel / scale - mean) / std`."""
+class Decoded(NamedTuple):
+    """A resized picture, and what its file held."""
 
-    size: tuple[int | None, int | None] = (None, None)  # Height and width; the model's own where it fixes them.
-    crop: float | None = None  # The share of the shorter side to keep; None stretches the whole picture.
-    scale: float = 255.0
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
-    order: str = "rgb"
-    interpolation: str = "bilinear"
-
-
-PRESETS = {
-    "imagenet": Preprocess(crop=0.875, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
-    "unit": Preprocess(),
-    "symmetric": Preprocess(mean=(0.5,), std=(0.5,)),
-    "raw": Preprocess(scale=1.0),
-    "caffe": Preprocess(crop=0.875, scale=1.0, mean=(103.939, 116.779, 123.68), order="bgr"),
-}
-_USAGE = f"a preset ({', '.join(PRESETS)}), settings such as 'size=224 mean=0.5,0.5,0.5 std=0.5 order=bgr', or both"
-
-
-def _setting(name: str, text: str) -> Any:
-    if name == "size":
-        height, _, width = text.partition("x")
-        return tuple(None if side == "?" else int(side) for side in (height, width or height))
-    if name in ("mean", "std"):
-        numbers = tuple(map(float, text.split(",")))
-        if len(numbers) in (1, 3) and (name == "mean" or all(numbers)):
-            return numbers
-    if name in ("crop", "scale") and 0 < float(text) <= (1 if name == "crop" else np.inf):
-        return float(text)
-    if text in {"order": ("rgb", "bgr"), "interpolation": ("nearest", "bilinear", "bicubic")}.get(name, ()):
-        return text
-    raise ValueError(name)
-
-
-def parse_preprocess(text: str) -> Preprocess:
-    result = Preprocess()
-    for word in re.split(r"[\s;]+|,(?=[a-z])", re.sub(r"\s*([=,])\s*", r"\1", text.strip().lower())):
-        name, _, value = word.partition("=")
-        try:
-            result = PRESETS[name] if name in PRESETS else replace(result, **{name: _setting(name, value)})
-        except ValueError:
-            raise InputError(f"Cannot read '{word}' in --preprocess; give {_USAGE}.") from None
-    return result
+    pixels: np.ndarray  # uint8, or float32 from a file with more than 8 bits a pixel.
+    is_float: bool
+    only_in_alpha: bool
 
 
 class ImageFolder(Source):
-    def __init__(self, root: Path, paths: Sequence[Path], spec: Input, preprocess: Preprocess | None) -> None:
-        if preprocess is None:
-            raise InputError(
-                f"{root} holds images, and the model does not say how to prepare them; add --preprocess: {_USAGE}."
-            )
-        dims = [size for axis, size in enumerate(spec.dims) if axis != spec.batch_axis]
-        if len(dims) != 3 or not {dims[0], dims[2]} & {1, 3}:
-            raise InputError(f"The input {spec.describe()} is not an image; pass the samples as an .npz file.")
-        self._channels_first = dims[0] in (1, 3)
-        self._channels, *fixed = dims if self._channels_first else (dims[2], *dims[:2])
-        if any(own and asked and own != asked for own, asked in zip(fixed, preprocess.size, strict=True)):
-            raise InputError(f"The size in --preprocess does not fit the input {spec.describe()}; leave it out.")
-        if max(len(preprocess.mean), len(preprocess.std)) > (self._channels or 0):
-            raise InputError(f"The input {spec.describe()} is grey; give --preprocess one mean and one std.")
-        self._size = [own or asked for own, asked in zip(fixed, preprocess.size, strict=True)]
-        if not any(self._size):
-            raise InputError(f"The input {spec.describe()} takes any size; add one to --preprocess, as in 'size=224'.")
-        self._paths, self._spec, self._preprocess = paths, spec, preprocess
-        self.labels, names = _labels(root, paths)
-        self.metadata = {"class_names": names}
-        self.fingerprint = repr((preprocess, [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]))
+    """One sample for each image file."""
+
+    def __init__(self, root: Path, paths: Sequence[Path], reading: Reading) -> None:
+        self._paths = paths
+        self._input = PictureInput(root, reading)
+        self._labels = FolderLabels(root, paths, reading.metadata)
+        self._spool = Spool()
+        self._divisor = 1  # Brings pictures of 16 bits to the range of 8.
+        self.metadata = {"class_names": self._labels.class_names}
+        self.notes = self._labels.notes
+        settings = self._input.settings
+        self.fingerprint = repr((settings, file_facts(paths), *settings.further_settings()))
+        self._decode_all(root)
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def __getitem__(self, index: int) -> Sample:
-        settings = self._preprocess
-        pixels = np.asarray(self._fit(self._open(self._paths[index])), np.float32)
-        pixels = np.atleast_3d(pixels)[..., :: -1 if settings.order == "bgr" else 1]
-        pixels = (pixels / settings.scale - np.array(settings.mean, np.float32)) / np.array(settings.std, np.float32)
-        array = pixels.transpose(2, 0, 1) if self._channels_first else pixels
-        sample = {self._spec.name: array.round().astype(np.int64) if self._spec.dtype.kind != "f" else array}
-        return sample if self.labels is None else sample | {LABELS: np.array(self.labels[index])}
+        pixels = self._spool[index]["pixels"] if index < len(self._spool) else self._decode(self._paths[index]).pixels
+        if pixels.dtype != np.uint8:
+            pixels = pixels / self._divisor
+        return {self._input.spec.name: self._input.array(pixels)} | self._labels.of(index)
 
-    def _open(self, path: Path, draft: bool = False) -> Image.Image:
+    def _decode_all(self, root: Path) -> None:
+        peaks = {"8 bits": 0.0, "integer": 0.0, "float": 0.0}
+        blank, only_in_alpha = [], []
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
+            for path, decoded in zip(self._paths, pool.map(self._decode, self._paths), strict=True):
+                pixels = decoded.pixels
+                if self._spool.bytes < MAX_SPOOLED_BYTES:
+                    self._spool.append({"pixels": pixels})
+                depth = "8 bits" if pixels.dtype == np.uint8 else "float" if decoded.is_float else "integer"
+                peaks[depth] = max(peaks[depth], float(pixels.max()))
+                if (pixels == pixels[0, 0]).all():
+                    blank.append((path, tuple(pixels[0, 0])))
+                if decoded.only_in_alpha:
+                    only_in_alpha.append(path)
+        if len(only_in_alpha) > len(self) / 10:
+            raise InputError(
+                f"{only_in_alpha[0]} has its picture in the alpha channel, which the model does not take; add "
+                "background=0 or background=255 to --preprocess, to lay it on black or on white."
+            )
+        if len(blank) == len(self) and len({colour for _, colour in blank}) == 1:
+            raise InputError(
+                f"Every image in {root} is one flat colour once it is read, as {blank[0][0].name} is; check the files, "
+                "and any crop or background in --preprocess."
+            )
+        self._check_range(root, peaks)
+
+    def _check_range(self, root: Path, peaks: dict[str, float]) -> None:
+        scale = self._input.settings.scale
+        if scale <= 255 and round(peaks["integer"]) in FULL_16_BITS and not peaks["float"]:
+            self._divisor = 257
+        peak = max(peaks["8 bits"], peaks["integer"] / self._divisor, peaks["float"])
+        if scale == 255 and not 2 < peak < 300:  # Bicubic resizing overshoots a little.
+            raise InputError(
+                f"The values of the images in {root} reach {peak:.4g}, but --preprocess takes white to be 255; "
+                "add their white to it, as in scale=1 or scale=4095."
+            )
+
+    def _decode(self, path: Path) -> Decoded:
         try:
-            with Image.open(path) as stored:
-                if draft:  # A JPEG decodes quickly at an eighth of its size, which is enough to find damage.
-                    stored.draft(None, (1, 1))
-                image = ImageOps.exif_transpose(stored)
-                if image.mode.startswith("I"):  # 16 bits a pixel, which convert() would clip.
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                return image.convert("RGB" if self._channels == 3 else "L")
+            with Image.open(path) as image:
+                # A JPEG decodes much faster at a half, a quarter or an eighth of its size.
+                image.draft(None, (2 * self._input.least_side,) * 2)
+                ImageOps.exif_transpose(image, in_place=True)
+                return self._converted(image)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"Cannot read the image {path} ({first_line(error)}); replace or remove it.") from error
 
-    def _fit(self, image: Image.Image) -> Image.Image:
-        height, width = self._size
-        height = height or max(1, round(image.height * (width or 0) / image.width))
-        width = width or max(1, round(image.width * height / image.height))
-        method = Image.Resampling[self._preprocess.interpolation.upper()]
-        if self._preprocess.crop is None:
-            return image.resize((width, height), method)
-        zoom = max(int(width / self._preprocess.crop) / image.width, int(height / self._preprocess.crop) / image.height)
-        image = image.resize((int(image.width * zoom + 1e-6), int(image.height * zoom + 1e-6)), method)
-        left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-        return image.crop((left, top, left + width, top + height))
+    def _converted(self, image: Image.Image) -> Decoded:
+        if image.mode.startswith(("I", "F")):  # More than 8 bits a pixel, which convert() would clip.
+            values = Image.fromarray(np.asarray(image, np.float32))
+            return Decoded(self._input.resized(values), image.mode == "F", False)
+        only_in_alpha = False
+        if image.has_transparency_data:
+            image = image.convert("RGBA")
+            if (grey := self._input.settings.background) is None:
+                only_in_alpha = _is_only_in_alpha(np.asarray(image))
+            else:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, (grey, grey, grey, 255)), image)
+        return Decoded(self._input.resized(image.convert(self._input.mode)), False, only_in_alpha)
 
 
-def _labels(root: Path, paths: Sequence[Path]) -> tuple[list[int] | None, list[str] | None]:
-    """Subfolders are classes: by their numbers if all are numbers, else in sorted order."""
-    folders = [path.relative_to(root).parts[:-1] for path in paths]
-    while all(folders) and len({parts[0] for parts in folders}) == 1:
-        folders = [parts[1:] for parts in folders]
-    if not all(folders):
-        return None, None
-    names = [parts[0] for parts in folders]
-    if all(name.isdecimal() for name in names):
-        return list(map(int, names)), None
-    index = {name: number for number, name in enumerate(sorted(set(names)))}
-    return [index[name] for name in names], list(index)
+def _is_only_in_alpha(pixels: np.ndarray) -> bool:
+    """Whether all that can be seen has one colour, so that only its opacity draws the picture."""
+    alpha = pixels[..., 3]
+    if alpha.min() == alpha.max():
+        return False
+    return not np.ptp(pixels[alpha > 0][:, :3], axis=0).any()

@@ -1,21 +1,18 @@
-"""Every form of samples as one thing: a sequence whose items map names to arrays. Files are read on demand."""
+"""What every format of samples provides, and the formats that come from Python: arrays, Datasets and loaders."""
 
-import shutil
-import struct
 import tempfile
-import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from compressnas.errors import InputError, first_line
+from compressnas.errors import InputError
 
 Sample = dict[str, np.ndarray]
 LABELS = "labels"
 UNNAMED = "#{}"  # The key of an array that came by position.
+_FOREIGN_FLOATS = ("bfloat", "float8")
 
 
 class Source(ABC):
@@ -35,33 +32,6 @@ class Source(ABC):
     def hashing_order(self) -> Iterable[int]:
         """The order in which the samples' values enter `Samples.key`."""
         return range(len(self))
-
-
-class StoredArray:
-    """An array in a file, read a row at a time, so that memory does not grow with the samples."""
-
-    def __init__(self, file: IO[bytes], origin: str) -> None:
-        version = np.lib.format.read_magic(file)
-        header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        self.shape, fortran, self.dtype = header(file)
-        if self.dtype.hasobject:
-            raise InputError(
-                f"{origin} holds pickled objects, which are never loaded; "
-                "save samples of different lengths as one .npy or .npz file each, in a folder."
-            )
-        self._file, self._offset, self._fortran, self._origin = file, file.tell(), fortran, origin
-        if file.seek(0, 2) < self._offset + int(np.prod(self.shape)) * self.dtype.itemsize:
-            raise InputError(f"{origin} is truncated; save it again.")
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        if isinstance(index, int | np.integer) and not self._fortran:
-            row = np.empty(self.shape[1:], self.dtype)
-            self._file.seek(self._offset + range(self.shape[0])[index] * row.nbytes)
-            if self._file.readinto(row.reshape(-1).view(np.uint8)) < row.nbytes:  # type: ignore[attr-defined]
-                raise InputError(f"{self._origin} was cut short during the run; save it again, and run again.")
-            return row
-        mapped = np.memmap(self._file, self.dtype, "r", self._offset, self.shape or (1,), "F" if self._fortran else "C")
-        return np.array(mapped.reshape(self.shape)[index])
 
 
 class Arrays(Source):
@@ -85,7 +55,9 @@ class Items(Source):
     """A Dataset: an item is an array, a mapping, or a tuple of the inputs followed by a label."""
 
     def __init__(self, items: Any, input_count: int) -> None:
-        self._items, self._input_count = items, input_count
+        self._items = items
+        self._input_count = input_count
+        self.notes = _surplus(items[0], input_count) if len(items) else ()
 
     def __len__(self) -> int:
         return len(self._items)
@@ -94,79 +66,73 @@ class Items(Source):
         return _named(self._items[index], self._input_count)
 
 
-class Files(Source):
-    """One .npy or .npz file for each sample, which lets their lengths differ."""
+class Spool(Source):
+    """Samples written once to a temporary file, so that memory does not grow with them."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = paths
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    def __getitem__(self, index: int) -> Sample:
-        return {name: array[()] for name, array in stored_arrays(self._paths[index]).items()}
-
-
-class Spooled(Source):
-    """A DataLoader or any iterable of batches, read once into a temporary file."""
-
-    def __init__(self, batches: Iterable[Any], input_count: int) -> None:
+    def __init__(self) -> None:
+        self.bytes = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
-        self._index: list[tuple[int, list[str]]] = []
-        for batch in batches:
-            samples = Arrays(_named(batch, input_count))
-            for sample in map(samples.__getitem__, range(len(samples))):
-                self._index.append((self._file.tell(), list(sample)))
-                for array in sample.values():
-                    np.save(self._file, array, allow_pickle=False)
+        self._index: list[tuple[int, list[tuple[str, tuple[int, ...], np.dtype]]]] = []
+
+    def append(self, sample: Sample) -> None:
+        self._index.append((self.bytes, [(name, array.shape, array.dtype) for name, array in sample.items()]))
+        self._file.seek(self.bytes)
+        for name, array in sample.items():
+            if array.dtype.hasobject:
+                raise InputError(f"'{name}' holds objects; give numbers, such as class indices.")
+            self.bytes += self._file.write(array.tobytes())
 
     def __len__(self) -> int:
         return len(self._index)
 
     def __getitem__(self, index: int) -> Sample:
-        offset, names = self._index[index]
+        offset, layout = self._index[index]
         self._file.seek(offset)
-        return {name: np.load(self._file) for name in names}
+        sample = {name: np.empty(shape, dtype) for name, shape, dtype in layout}
+        for array in sample.values():
+            self._file.readinto(array.reshape(-1).view(np.uint8))
+        return sample
+
+
+class Batches(Spool):
+    """A DataLoader or any iterable of batches, which is read once."""
+
+    def __init__(self, batches: Iterable[Any], input_count: int) -> None:
+        super().__init__()
+        for batch in batches:
+            self.notes = _surplus(batch, input_count)
+            samples = Arrays(_named(batch, input_count))
+            for index in range(len(samples)):
+                self.append(samples[index])
+
+
+def positional_names(input_count: int) -> list[str]:
+    """The names for the parts of a tuple: the inputs, and then the labels."""
+    return [*map(UNNAMED.format, range(input_count)), LABELS]
 
 
 def _array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    """Floats that NumPy lacks, such as bfloat16, become float32."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype).removeprefix("torch.").startswith(_FOREIGN_FLOATS) else value
+    array = np.asarray(value)
+    return (
+        array.astype(np.float32) if array.dtype.kind == "V" and array.dtype.name.startswith(_FOREIGN_FLOATS) else array
+    )
+
+
+def _parts(item: Any) -> Sequence[Any]:
+    return item if isinstance(item, tuple | list) and not np.isscalar(item[0]) else [item]
 
 
 def _named(item: Any, input_count: int) -> Sample:
     if isinstance(item, Mapping):
         return {name: _array(value) for name, value in item.items()}
-    parts = item if isinstance(item, tuple | list) and not np.isscalar(item[0]) else [item]
-    names = [*map(UNNAMED.format, range(input_count)), LABELS]
-    return {name: _array(part) for name, part in zip(names, parts, strict=False)}
+    return {name: _array(part) for name, part in zip(positional_names(input_count), _parts(item), strict=False)}
 
 
-def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
-    if member.compress_type == zipfile.ZIP_STORED:
-        file: IO[bytes] = path.open("rb")
-        file.seek(member.header_offset + 26)  # The local header ends with the lengths of two fields that follow it.
-        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-        return file
-    file = tempfile.TemporaryFile()  # noqa: SIM115 (the array owns it)
-    with archive.open(member) as packed:
-        shutil.copyfileobj(packed, file)
-    file.seek(0)
-    return file
-
-
-def stored_arrays(path: Path) -> dict[str, StoredArray]:
-    try:
-        if path.suffix.lower() == ".npy":
-            return {UNNAMED.format(0): StoredArray(path.open("rb"), str(path))}
-        with zipfile.ZipFile(path) as archive:
-            names = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            return {
-                name.replace("arr_", "#") if name.startswith("arr_") else name: StoredArray(
-                    _member(path, archive, member), f"'{name}' in {path}"
-                )
-                for name, member in names.items()
-            }
-    except InputError:
-        raise
-    except Exception as error:  # A damaged header fails in NumPy's parser, in zipfile or in zlib, each its own way.
-        raise InputError(f"{path} is not a whole .npz or .npy file ({first_line(error)}); save it again.") from error
+def _surplus(item: Any, input_count: int) -> list[str]:
+    if (parts := len(_parts(item))) <= input_count + 1:
+        return []
+    return [f"The samples have {parts} parts; part {input_count + 1} is used as labels, and those after it are not."]

@@ -1,28 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from opening import everything, face, opened
 from torch.utils.data import DataLoader, TensorDataset
-from torchvision import transforms
 
 from compressnas.errors import InputError
-from compressnas.graph.interface import Input, Interface
-from compressnas.samples.dataset import Samples, open_source
-from compressnas.samples.images import parse_preprocess
-from compressnas.samples.sources import stored_arrays
-
-
-def face(*dims, dtype=np.float32):
-    return Interface((Input("x", np.dtype(dtype), (None, *dims), 0),), ("y",), {})
-
-
-def opened(data, interface, preprocess=None):
-    return Samples(open_source(data, interface, preprocess and parse_preprocess(preprocess)), interface)
-
-
-def everything(samples):
-    return next(samples.batches(range(len(samples.fit) + len(samples.choose) + len(samples.verify)), 999))
-
+from compressnas.samples.array_files import stored_arrays
 
 X, Y = np.arange(120, dtype=np.float32).reshape(20, 2, 3), np.arange(20) % 4
 
@@ -117,69 +100,30 @@ def test_pickled_and_truncated_files_are_refused(tmp_path):
             opened(tmp_path / name, face(2, 3))
 
 
-def test_images_as_people_keep_them(tmp_path):
-    picture = Image.new("RGB", (40, 40), (200, 200, 200))
-    picture.paste((40, 40, 40), (0, 0, 40, 20))
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    for folder in ("train/chat/more", "train/été 猫", "train/.thumbnails"):
-        (tmp_path / folder).mkdir(parents=True)
-    cats, others = tmp_path / "train/chat", tmp_path / "train/été 猫"
-    picture.save(cats / "A.JPG")
-    picture.convert("L").save(cats / "grey.png")
-    picture.convert("RGBA").save(cats / "more/alpha.PNG")
-    picture.quantize().save(cats / "more/palette.gif")
-    picture.convert("CMYK").save(others / "print.jpeg")
-    picture.rotate(90).save(others / "phone.jpg", exif=turned)
-    picture.resize((123, 77)).save(others / "größer.bmp")
-    Image.fromarray(np.asarray(picture.convert("L")).astype(np.uint16) * 257).save(others / "deep.png")
-    for stray in ("notes.txt", "Thumbs.db", "._A.JPG", "../.thumbnails/a.png"):
-        (cats / stray).write_text("not a picture")
-    batch = everything(opened(tmp_path, face(3, 8, 8), "raw"))
-    assert batch.labels.tolist() == [0] * 4 + [1] * 4
-    np.testing.assert_allclose(batch.feed["x"][:, :, 0], 40, atol=4)
-    np.testing.assert_allclose(batch.feed["x"][:, :, -1], 200, atol=4)
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: TensorDataset(x), lambda x: DataLoader(x, 6)])
+def test_bfloat16_tensors_are_read_as_their_values(form):
+    np.testing.assert_array_equal(everything(opened(form(torch.from_numpy(X).bfloat16()), face(2, 3))).feed["x"], X)
 
 
-@pytest.fixture
-def photos(tmp_path, random):
-    for index in range(8):
-        (tmp_path / f"{index * 5}").mkdir()
-        pixels = random.integers(256, size=(50 + 7 * index, 90 - 5 * index, 3), dtype=np.uint8)
-        Image.fromarray(pixels).save(tmp_path / f"{index * 5}" / "a.png")
-    return tmp_path
+def test_files_are_in_natural_order(tmp_path):
+    for index in range(20):
+        np.savez(tmp_path / f"frame_{index}.npz", x=X[index], labels=Y[index])
+    np.testing.assert_array_equal(everything(opened(tmp_path, face(2, 3))).feed["x"], X)
 
 
-def test_the_imagenet_preset_is_torchvisions_and_numbered_folders_are_class_indices(photos):
-    normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    steps = transforms.Compose([transforms.Resize(32), transforms.CenterCrop(28), transforms.ToTensor(), normalise])
-    batch = everything(opened(photos, face(3, 28, 28), "imagenet"))
-    for array, label in zip(batch.feed["x"], batch.labels, strict=True):
-        np.testing.assert_allclose(array, steps(Image.open(photos / str(label) / "a.png")), atol=1e-5)
+def test_keys_are_those_by_which_earlier_journals_are_named(tmp_path):
+    for index in range(20):
+        np.savez(tmp_path / f"frame_{index}.npz", x=X[index], labels=np.eye(4)[Y[index]])
+    (tmp_path / "prose.txt").write_text("To be, or not to be. " * 40)
+    keys = [opened(data, face(2, 3)).key for data in (X, (X, Y), tmp_path)]
+    keys.append(opened(tmp_path / "prose.txt", face(None, dtype=np.int64)).key)
+    assert [key[:12] for key in keys] == ["3b7d525bca5b", "a7a3a5c430ce", "5bea313bffdf", "11b515b3cc2d"]
 
 
-def test_settings_reach_a_channels_last_input(photos):
-    plain = everything(opened(photos, face(3, 10, 12), "raw")).feed["x"]
-    settings = "size=10x12, scale=1, mean=1, 2, 3, std=2, order=BGR"
-    turned = everything(opened(photos, face(None, None, 3), settings)).feed["x"]
-    np.testing.assert_allclose(turned, (plain.transpose(0, 2, 3, 1)[..., ::-1] - [1, 2, 3]) / 2)
-
-
-@pytest.mark.parametrize(
-    ("preprocess", "cause"),
-    [
-        (None, "add --preprocess"),
-        ("imagnet", "Cannot read 'imagnet'"),
-        ("std=0", "Cannot read"),
-        ("size=9", "does not fit"),
-    ],
-)
-def test_preprocessing_is_never_guessed(photos, preprocess, cause):
-    with pytest.raises(InputError, match=cause):
-        opened(photos, face(3, 28, 28), preprocess)
-
-
-def test_a_damaged_image_is_named_at_the_start(photos):
-    (photos / "35/a.png").write_bytes((photos / "35/a.png").read_bytes()[:300])
-    with pytest.raises(InputError, match="35"):
-        opened(photos, face(3, 28, 28), "unit")
+def test_holding_out_more_takes_from_the_fit_and_never_gives_back(random):
+    samples = opened(random.normal(size=(200, 2, 3)), face(2, 3))
+    choose = samples.choose
+    samples.hold_out(100)
+    samples.hold_out(50)
+    assert (len(samples.fit), len(samples.verify)) == (68, 100)
+    np.testing.assert_array_equal(samples.choose, choose)

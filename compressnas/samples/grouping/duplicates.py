@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from compressnas.samples.overlaps import LEAST_LENGTH, NO_PAIRS, Overlaps
-from compressnas.samples.sketches import Sketches
+from compressnas.samples.grouping.overlaps import LEAST_LENGTH, NO_PAIRS, Overlaps
+from compressnas.samples.grouping.sketches import Sketches
 from compressnas.samples.splits import renumbered
 
 BUCKET = 1024  # Neighbours are sought among this many samples at a time.

@@ -49,7 +49,7 @@ class Sketches:
     def add(self, index: int, array: np.ndarray) -> None:
         if not self.are_pictures:
             size = self.values.shape[1]
-            self.values[index] = array.ravel()[np.arange(size) * array.size // size]
+            self.values[index] = np.bincount(np.arange(array.size) % size, array.ravel(), size)  # Long rows fold.
             return
         others = [axis for axis in range(array.ndim) if axis not in self._axes]
         planes = array.transpose(*others, *self._axes)

@@ -1,0 +1,129 @@
+"""Every format of samples, and which of them a path or a Python object is in."""
+
+import os
+import zipfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compressnas.errors import InputError
+from compressnas.graph.interface import Input, Interface, Shapes
+from compressnas.samples import array_files, audio, images, sources, video
+from compressnas.samples.folders import files_in, without_annotations
+from compressnas.samples.preprocess import Preprocess
+from compressnas.samples.reading import Reading
+from compressnas.samples.sentences import Sentences
+from compressnas.samples.sources import UNNAMED, Source
+from compressnas.samples.text import open_characters
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of file that holds samples. `open` takes the path that the user gave, its files, and a `Reading`."""
+
+    suffixes: tuple[str, ...]
+    open: Callable[[Path, Sequence[Path], Reading], Source]
+    needs_input: bool = True  # It cannot be read before the shape of the model's input is known.
+    in_folders: bool = True
+
+
+def _open_text(path: Path, _: Sequence[Path], reading: Reading) -> Source:
+    return Sentences(path, reading.tokenizer, reading) if reading.tokenizer else open_characters(path, reading)
+
+
+# A folder is in the format of most of its files, and in the earlier of two that tie.
+FORMATS = {
+    "images": Format(images.SUFFIXES, images.ImageFolder),
+    "arrays": Format(array_files.SUFFIXES, array_files.open_array_files, needs_input=False),
+    "video": Format(video.SUFFIXES, video.Videos),
+    "sound": Format(audio.SUFFIXES, audio.Sounds),
+    "text": Format((".txt",), _open_text, needs_input=False, in_folders=False),
+}
+_ANNOTATIONS = (".json", ".jsonl", ".xml", ".csv", ".tsv", ".mat", ".yaml", ".yml")
+_USAGE = "an .npz or .npy file, a video, a sound or .txt file, or a folder of images, arrays, videos or sounds"
+
+Tokenizer = str | os.PathLike[str] | None
+
+
+def open_source(
+    data: Any,
+    interface: Interface,
+    preprocess: Preprocess | None = None,
+    metadata: Mapping[str, str] | None = None,
+    tokenizer: Tokenizer = None,
+    shapes: Shapes | None = None,
+) -> Source:
+    """Samples from a path or a Python object. Without `preprocess`, the model's `metadata` may state it."""
+    reading = Reading(interface, preprocess, metadata or {}, _tokenizer_path(tokenizer, data), shapes or {})
+    if not isinstance(data, str | os.PathLike):
+        return _open_object(data, len(interface.inputs))
+    path = Path(data).expanduser()
+    chosen, files, others = _identify(path)
+    source = chosen.open(path, files, reading)
+    if others:
+        source.notes = [
+            *source.notes,
+            f"{len(others)} of the files in {path}, such as {others[0].relative_to(path)}, are not read, "
+            "so any labels in them are not used.",
+        ]
+    return source
+
+
+def open_arrays(data: Any, input_count: int, tokenizer: Tokenizer = None) -> Source | None:
+    """Samples for a model whose inputs are not known yet; None in a format that cannot be read without them."""
+    if isinstance(data, str | os.PathLike) and _identify(Path(data).expanduser())[0].needs_input:
+        return None
+    names = ["input_ids", "attention_mask", "token_type_ids"] if tokenizer else map(UNNAMED.format, range(input_count))
+    rows = [Input(name, np.dtype(np.int64), (None, None), 0) for name in names]
+    return open_source(data, Interface(tuple(rows[:input_count]), (), {}), tokenizer=tokenizer)
+
+
+def _tokenizer_path(tokenizer: Tokenizer, data: Any) -> Path | None:
+    if tokenizer is None:
+        return None
+    if not isinstance(data, str | os.PathLike) or Path(data).suffix.lower() != ".txt":
+        raise InputError("--tokenizer is for a .txt file with a sentence on each line; give one, or leave it out.")
+    return Path(tokenizer).expanduser()
+
+
+def _identify(path: Path) -> tuple[Format, list[Path], list[Path]]:
+    """A path's format, its files in that format, and its other files that may hold samples or labels."""
+    if path.is_file():
+        for candidate in FORMATS.values():
+            if path.suffix.lower() in candidate.suffixes:
+                return candidate, [path], []
+        if zipfile.is_zipfile(path):  # An .npz under another name.
+            return FORMATS["arrays"], [path], []
+        raise InputError(f"{path} is in no format of samples; give {_USAGE}.")
+    if not path.is_dir():
+        raise InputError(f"There are no samples at {path}; check the path.")
+    known = {*_ANNOTATIONS, *(suffix for candidate in FORMATS.values() for suffix in candidate.suffixes)}
+    everything = [file for file in files_in(path) if file.suffix.lower() in known]
+    wanted = without_annotations(path, everything)
+    found = {
+        candidate: [file for file in wanted if file.suffix.lower() in candidate.suffixes]
+        for candidate in FORMATS.values()
+        if candidate.in_folders
+    }
+    chosen = max(found, key=lambda candidate: len(found[candidate]))
+    if not found[chosen]:
+        raise InputError(f"{path} holds no images, videos, sounds, or .npy or .npz files; check the path.")
+    read = set(found[chosen])
+    return chosen, found[chosen], [file for file in everything if file not in read]
+
+
+def _open_object(data: Any, input_count: int) -> Source:
+    if isinstance(data, Mapping):
+        return sources.Arrays(data)
+    if hasattr(data, "shape"):
+        return sources.Arrays({UNNAMED.format(0): data})
+    if isinstance(data, tuple) and len(data) <= input_count + 1:
+        return sources.Arrays(dict(zip(sources.positional_names(input_count), data, strict=False)))
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        return sources.Items(data, input_count)
+    if isinstance(data, Iterable):
+        return sources.Batches(data, input_count)
+    raise InputError(f"Samples cannot be a {type(data).__name__}; pass a path, arrays, a Dataset or a DataLoader.")

@@ -1,0 +1,1 @@
+"""Which samples are so alike that they count as one piece of evidence."""
