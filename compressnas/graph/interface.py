@@ -1,6 +1,7 @@
 """What a caller sees of a model: its inputs, their batch axes, and the states that it hands back."""
 
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -132,13 +133,15 @@ def _same_layers(state: ir.Value, layer: str) -> bool:
 
 def _enters_recurrence(value: ir.Value) -> bool:
     """Whether a value reaches a recurrent layer, as its input or its state, with the leading axes as they were."""
-    reached = [value]
-    for source in reached:
-        for node, index in source.uses():
+    reached = {value}
+    pending = deque([value])
+    while pending:
+        for node, index in pending.popleft().uses():
             if operator(node) in RECURRENT and index in (0, 5, 6):
                 return not attribute(node, "layout")
             if operator(node) in _AXIS_KEEPING or (operator(node) == "Gather" and index == 1):
-                reached += [output for output in node.outputs if output not in reached]
+                pending += [output for output in node.outputs if output not in reached]
+                reached.update(node.outputs)
     return False
 
 

@@ -169,7 +169,7 @@ class _SizeCheck:
             types = {v.name: self._tensors[v].proto() for v in inputs}
             data = {v.name: onnx.numpy_helper.from_array(self._arrays[v]) for v in inputs if v in self._arrays}
             schema = onnx.defs.get_schema(node.op_type, self._model.opset_imports[node.domain], node.domain)
-            inferred = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types, data)
+            inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
         except _INFERENCE_ERRORS:
             return {}
         made = {}

@@ -49,7 +49,7 @@ def _declared(name: str, example: np.ndarray | list[np.ndarray]) -> onnx.ValueIn
 
 
 def _initializer(value: ir.Value) -> onnx.TensorProto:
-    tensor = ir.to_proto(value.const_value)
+    tensor = ir.serde.serialize_tensor(value.const_value)
     tensor.name = value.name
     return tensor
 
@@ -59,7 +59,7 @@ def fragment(model: ir.Model, nodes: Sequence[ir.Node], feed: Feed, outputs: Seq
     helper = onnx.helper
     stored = {v.name: v for node in nodes for v in reads(node) if v.const_value is not None and v.name not in feed}
     graph = helper.make_graph(
-        [ir.to_proto(node) for node in nodes],
+        [ir.serde.serialize_node(node) for node in nodes],  # `to_proto` takes longer to tell what it is given.
         "fragment",
         [_declared(name, example) for name, example in feed.items()],
         [onnx.ValueInfoProto(name=name) for name in outputs],

@@ -10,6 +10,7 @@ from compressnas.graph.runtime import Trace
 
 # Their outputs are discrete, or change shape with the data: nothing after them can be matched or differentiated.
 _DECIDING = ("NonMaxSuppression", "NonZero", "TopK", "ArgMax", "ArgMin", "Unique", "Compress", "ai.onnx.ml.ZipMap")
+MAX_BRANCH_NODES = 500  # In a running sum each term holds all the earlier ones, and listing them would be quadratic.
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,13 @@ class Branch:
     nodes: frozenset[str]
 
 
-def _exclusive(value: ir.Value) -> set[ir.Node] | None:
-    """The nodes that would die with one use of a value; None if an input of the model would go unused."""
+def _exclusive(value: ir.Value, uses: Counter[ir.Value]) -> set[ir.Node] | None:
+    """The nodes that would die with one use of a value; None if too many, or if an input would go unused."""
     lost: Counter[ir.Value] = Counter()
     dead: set[ir.Node] = set()
 
     def unused(v: ir.Value) -> bool:
-        return lost[v] >= len(v.uses()) and not v.is_graph_output()
+        return lost[v] >= uses[v] and not v.is_graph_output()
 
     pending = [value]
     while pending:
@@ -39,18 +40,21 @@ def _exclusive(value: ir.Value) -> set[ir.Node] | None:
             return None
         if node is not None and node not in dead and all(map(unused, node.outputs)):
             dead.add(node)
+            if len(dead) > MAX_BRANCH_NODES:
+                return None
             pending += [source for source in node.inputs if source is not None]
     return dead
 
 
 def residual_branches(model: ir.Model, seen: Trace) -> list[Branch]:
+    uses = Counter(value for node in model.graph.all_nodes() for value in node.inputs)
     branches = []
     for node in model.graph:
         if operator(node) != "Add" or any(value.const_value is not None for value in node.inputs):
             continue
         if any(seen.shape(value) != seen.shape(node.outputs[0]) for value in node.inputs):
             continue
-        sides = [_exclusive(value) for value in node.inputs]
+        sides = [_exclusive(value, uses) for value in node.inputs]
         layers = [sum(weight(member) is not None for member in side or ()) for side in sides]
         term = int(layers[1] >= layers[0])
         if layers[term] and None not in sides:
