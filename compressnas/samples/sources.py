@@ -90,7 +90,7 @@ class Spool(Source):
         self._file.seek(offset)
         sample = {name: np.empty(shape, dtype) for name, shape, dtype in layout}
         for array in sample.values():
-            self._file.readinto(array.reshape(-1).view(np.uint8))
+            self._file.readinto(array.reshape(-1).view(np.uint8).data)
         return sample
 
 
