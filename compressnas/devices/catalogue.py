@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 @dataclass(frozen=True)
 class Runtime:
-    """Where a runtime's `open_on(board, batch)` is, and what it needs to run in this process."""
+    """Where a runtime's `open_on(board, batch)` is, and what it needs to run in this Python."""
 
     module: str
     packages: tuple[str, ...] = ()  # The extra that has the runtime's name installs them.
@@ -18,11 +18,12 @@ RUNTIMES = {
     "onnxruntime": Runtime("compressnas.devices.onnx_runtime"),
     "tensorrt": Runtime("compressnas.devices.tensorrt", ("tensorrt", "polygraphy"), needs_gpu=True),
     "openvino": Runtime("compressnas.devices.openvino.device", ("openvino",)),
+    "ncnn": Runtime("compressnas.devices.ncnn.device", ("ncnn", "pnnx")),
 }
 
 
 def missing_here(name: str) -> str | None:
-    """What keeps a runtime from running in this process, as far as can be seen without loading it."""
+    """What keeps a runtime from running in this Python, as far as can be seen without loading it."""
     runtime = RUNTIMES[name]
     if runtime.needs_gpu and not shutil.which("nvidia-smi"):
         return "there is no NVIDIA driver here"

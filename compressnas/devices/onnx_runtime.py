@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from compressnas.devices.agent import Sessions
-from compressnas.devices.base import Identity, Kernel
+from compressnas.devices.base import Identity, Job, Kernel
 from compressnas.devices.board import Board
 from compressnas.devices.capabilities import Capabilities, usual_precisions
 from compressnas.devices.sessions import SessionDevice
@@ -32,7 +32,7 @@ class OnnxRuntime(SessionDevice):
             saturates=self._saturates() if self._target.provider == CPU else None,
         )
 
-    def _kernels(self, profile: bytes, runs: int) -> list[Kernel]:
+    def _kernels(self, profile: bytes, runs: int, job: Job) -> list[Kernel]:
         events = [event for event in json.loads(profile) if event["cat"] == "Node"]
         events = [event for event in events if event["name"].endswith("_kernel_time")]
         events = events[len(events) - runs * (len(events) // (1 + runs)) :]

@@ -18,7 +18,7 @@ def open_device(
     if batch is not None and batch < 1:
         raise InputError(f"--batch is {batch}; give 1 or more.")
     described = read_target(target, threads, ort_library)
-    if described.in_process and (missing := missing_here(described.runtime)):
+    if described.uses_our_python and (missing := missing_here(described.runtime)):
         raise TargetError(f"This machine cannot run {described.runtime}: {missing}.")
     with ExitStack() as unless_opened:
         transport = TRANSPORTS[described.transport](described)

@@ -1,4 +1,4 @@
-"""A runtime's slots on another device, held by `agent.py` or `runner.c` at the far end of a pipe."""
+"""A runtime's slots at the far end of a pipe, where `agent.py` or `runner.c` holds them."""
 
 import inspect
 import io
@@ -34,7 +34,7 @@ def _packed_agent(slots: type[agent.Slots]) -> bytes:
 
 
 class RemoteSessions:
-    """Stands for the slots on another device, and passes each call to them."""
+    """Stands for the slots at the far end, and passes each call to them."""
 
     def __init__(self, board: Board, slots: type[agent.Slots]) -> None:
         self._transport = board.transport
@@ -43,8 +43,9 @@ class RemoteSessions:
             command = push_runner(board)
         else:
             self._transport.put("agent.zip", _packed_agent(slots))
-            home = '"$HOME"/' if target.python.startswith("~/") else ""
-            command = f"{home}{shlex.quote(target.python.removeprefix('~/'))} agent.zip"
+            python = sys.executable if target.transport == "local" else target.python
+            home = '"$HOME"/' if python.startswith("~/") else ""
+            command = f"{home}{shlex.quote(python.removeprefix('~/'))} agent.zip"
         self._process = self._transport.start(f"export TMPDIR=$PWD; {board.pinning}{command}")
         self._thread = ThreadPoolExecutor(1)  # Ctrl-C must not leave half a message in the pipe.
         self._stored: dict[bytes, int] = {}

@@ -24,21 +24,21 @@ LOADED = 0  # The slot of the model whose outputs are wanted. Those being timed 
 class SessionDevice(Device):
     """A device whose runtime loads a model in moments, so that several models can be timed in turns."""
 
-    def __init__(self, board: Board, slots: type[Slots], on_cpu: bool = True) -> None:
+    def __init__(self, board: Board, slots: type[Slots], on_cpu: bool = True, isolated: bool = False) -> None:
         self.board = board
         self._target = board.transport.target
         self._on_one_core = on_cpu and self._target.threads == 1
         self._loaded: bytes | None = None
         self._sessions: Slots | RemoteSessions
         with self._failing("start"):
-            if self._target.transport == "local":
+            if self._target.transport == "local" and not isolated:
                 self._sessions = slots(self._target.threads, self._target.provider)
             else:
                 self._sessions = RemoteSessions(board, slots)
 
     @abstractmethod
-    def _kernels(self, profile: bytes, runs: int) -> list[Kernel]:
-        """Read the runtime's profile, which covers a first run and then so many more."""
+    def _kernels(self, profile: bytes, runs: int, job: Job) -> list[Kernel]:
+        """Read the runtime's profile of a job, which covers a first run and then so many more."""
 
     @contextmanager
     def _failing(self, action: str, kind: type[TargetError] = TargetError) -> Iterator[None]:
@@ -53,11 +53,14 @@ class SessionDevice(Device):
         with self._failing("load the model", ModelRefused):
             self._sessions.open(slot, job[0], profiled)
 
-    def _outputs(self, job: Job, feed: Feed) -> list[np.ndarray]:
+    def _keep_loaded(self, job: Job) -> None:
         if self._loaded is not job[0]:
             self._loaded = None
             self._open(LOADED, job)
             self._loaded = job[0]
+
+    def _outputs(self, job: Job, feed: Feed) -> list[np.ndarray]:
+        self._keep_loaded(job)
         with self._failing("run the model"):
             return self._sessions.run(LOADED, feed)
 
@@ -87,7 +90,7 @@ class SessionDevice(Device):
         def take() -> tuple[list[Kernel], list[Rounds]]:
             with self._warmed([job, reference], profiled=True) as slots:
                 runs = len(self._rounds(slots[:1], 0).wall_ms)
-                kernels = self._kernels(self._sessions.end_profile(slots[0]), runs)
+                kernels = self._kernels(self._sessions.end_profile(slots[0]), runs, job)
                 return kernels, [self._rounds([slot], PROFILED_SECONDS) for slot in slots]
 
         return self.board.steadily(take)
@@ -109,7 +112,7 @@ class SessionDevice(Device):
 
     def _saved_engine(self, model: bytes, feed: Feed) -> Engine:
         """The runtime's files for a model, once they have been loaded again and their outputs checked."""
-        self.load(model, feed)(feed)
+        self._keep_loaded((model, feed))
         with self._failing("save the model"):
             files = self._sessions.save(LOADED)
         precision = precision_of(from_bytes(model))

@@ -62,8 +62,8 @@ class Target(BaseModel):
         return runtime
 
     @property
-    def in_process(self) -> bool:
-        """Whether the runtime is loaded into this process, so that no command has to be run for it."""
+    def uses_our_python(self) -> bool:
+        """Whether the runtime is a package of this Python, and no program of the target's."""
         return self.transport == "local" and not self.trtexec
 
     def precisions_or(self, usual: tuple[str, ...]) -> tuple[str, ...]:

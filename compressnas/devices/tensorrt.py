@@ -152,7 +152,7 @@ def open_on(board: Board, batch: int) -> TensorRt:
     from compressnas.devices.tensorrt_package import TensorRtPackage
     from compressnas.devices.trtexec import Trtexec
 
-    builder = TensorRtPackage() if board.transport.target.in_process else Trtexec(board.transport)
+    builder = TensorRtPackage() if board.transport.target.uses_our_python else Trtexec(board.transport)
     return TensorRt(board, builder, batch)
 
 

@@ -46,6 +46,11 @@ def has_posix_shell() -> bool:
     return os.name == "posix" and shutil.which("sh") is not None
 
 
+def _require_posix_shell() -> None:
+    if not has_posix_shell():
+        raise TargetError("This target needs a POSIX system with `sh`; on Windows, run compressnas inside WSL.")
+
+
 def tracked(command: str) -> str:
     """A script for a long and silent command, which would otherwise run on after a time-out or Ctrl-C.
 
@@ -132,8 +137,6 @@ class Transport:
     prompts = False  # Whether the first command may ask for a password.
 
     def __init__(self, target: Target) -> None:
-        if not (target.in_process or has_posix_shell()):
-            raise TargetError("This target needs a POSIX system with `sh`; on Windows, run compressnas inside WSL.")
         self.target = target
         self._resources = ExitStack()
         self._keeper: Process | None = None
@@ -144,6 +147,7 @@ class Transport:
     @cached_property
     def folder(self) -> str:
         """Private, and gone when the transport closes."""
+        _require_posix_shell()
         self._keeper = keeper = Process(self, self._command(_KEEPER, first=True), on_terminal=self.prompts)
         self._resources.callback(keeper.close)
         with keeper.within(self.target.timeout_s):
@@ -193,6 +197,7 @@ class Transport:
 
 
 def _require(program: str, package: str) -> None:
+    _require_posix_shell()
     if shutil.which(program) is None:
         raise TargetError(f"There is no `{program}` on this machine; install {package}.")
 

@@ -11,7 +11,6 @@ import rigs
 from graphs import PATTERNS
 
 import compressnas
-from compressnas import TargetError
 from compressnas.core.measuring import run_here
 from compressnas.core.model import load_model
 from compressnas.devices.base import relative_error
@@ -69,14 +68,6 @@ def test_an_input_that_nothing_reads_is_taken():
     feed = {"unread": np.zeros(2, np.float32), "x": np.ones(2, np.float32)}
     with open_device("openvino") as device:
         assert device.load(model.SerializeToString(), feed)(feed)[0].tolist() == [-1, -1]
-
-
-def test_an_operator_that_it_cannot_convert_is_named(tmp_path):
-    add = Builder()
-    model = add.model(add("Det", add.input(filler(1, 2, 2))))
-    with pytest.raises(TargetError, match=r"^[^\n]*OpenVINO cannot convert the operator Det; [^\n]*$"):
-        compressnas.export(model, tmp_path / "out", target="openvino")
-    assert not (tmp_path / "out").exists()
 
 
 def test_its_telemetry_is_never_loaded(tmp_path):

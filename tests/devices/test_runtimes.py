@@ -7,8 +7,10 @@ import pytest
 import rigs
 
 import compressnas
+from compressnas import TargetError
 from compressnas.devices.catalogue import RUNTIMES, missing_here
 from compressnas.devices.opening import open_device
+from compressnas.graph.builder import Builder, filler
 
 
 def on_old_jetson(board):
@@ -21,6 +23,7 @@ CASES = {
     "onnxruntime": (lambda board: board.address(), {"fp32", "int8"}),
     "tensorrt": (on_old_jetson, {"fp32", "fp16", "int8"}),
     "openvino": (lambda board: board.address("openvino"), {"fp32", "int8"}),
+    "ncnn": (lambda board: board.address("ncnn"), {"fp32"}),
 }
 
 
@@ -41,3 +44,13 @@ def test_int8_saturates_on_x86_without_vnni(runtime, target):
     rigs.need(not missing_here(runtime), runtime)
     with open_device(target) as device:
         assert device.capabilities.saturates == ("vnni" not in Path("/proc/cpuinfo").read_text())
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "ncnn"])
+def test_an_operator_that_cannot_be_converted_is_named_in_one_line(runtime, tmp_path):
+    rigs.need(not missing_here(runtime), runtime)
+    add = Builder()
+    model = add.model(add("Det", add.input(filler(1, 2, 2))))
+    with pytest.raises(TargetError, match=r"^[^\n]* cannot convert the operator Det\b[^\n]*$"):
+        compressnas.export(model, tmp_path / "out", target=runtime)
+    assert not (tmp_path / "out").exists()

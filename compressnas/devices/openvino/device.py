@@ -3,7 +3,7 @@
 import json
 from functools import cached_property
 
-from compressnas.devices.base import Engine, Identity, Kernel
+from compressnas.devices.base import Engine, Identity, Job, Kernel
 from compressnas.devices.board import Board
 from compressnas.devices.capabilities import Capabilities
 from compressnas.devices.openvino.agent import OpenVinoSlots
@@ -26,7 +26,7 @@ class OpenVino(SessionDevice):
         precisions = self._target.precisions_or(("int8",))
         return Capabilities(precisions=precisions, int8_form="asymmetric", saturates=self._saturates())
 
-    def _kernels(self, profile: bytes, runs: int) -> list[Kernel]:
+    def _kernels(self, profile: bytes, runs: int, job: Job) -> list[Kernel]:
         return [
             Kernel(
                 kernel["name"],

@@ -1,0 +1,1 @@
+"""ncnn on a CPU, here or on a board. Models are converted on this machine by pnnx."""
