@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from compressnas.graph.linear import linear
-from compressnas.graph.nodes import operator, sole_user, weight
+from compressnas.graph.nodes import operator, sole_user
 from compressnas.levers.base import Choice, Damage, Hardware, Lever, Original
 from compressnas.levers.effects import Retype
+from compressnas.precision.placement import learned_layers
 from compressnas.recovery.probes import Probe, Watched
 
 WEIGHT_LEVELS = 100  # Between the 64 of the reduced range and the 127 of the full one.
@@ -26,7 +27,7 @@ class Precision(Lever):
 
     def __init__(self, original: Original, hardware: Hardware) -> None:
         self.mode = hardware.precision or ""
-        self.layers = [node for node in original.model.graph if weight(node) is not None]
+        self.layers = learned_layers(original.model)
         by_layer = [Choice(node.name, (0, 1), frozenset([node.name]), depends_on=0) for node in self.layers]
         self.choices = [Choice(self.mode, (0, 1), searched_alone=True), *by_layer] if self.mode else []
 

@@ -1,27 +1,23 @@
 """Which values are rounded to int8, and their ranges on the samples."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 import torch
 
 from compressnas.execution.network import Network
-from compressnas.graph import nodes
 from compressnas.graph.linear import linear
-from compressnas.graph.nodes import operator
 from compressnas.graph.runtime import Feed
+from compressnas.precision.equalising import even_gains, links
+from compressnas.precision.placement import activations, static_nodes, useful_ranges
 from compressnas.recovery.patches import as_rows
 from compressnas.recovery.probes import Moments, thin
 
 CALIBRATION_SAMPLES = 48
 MAX_ROUNDED_INPUTS = 4096
 DRAWS = 30_000
-# Convolutions get fixed ranges. These join them when they follow one, so that the data stays in int8.
-_FOLLOWERS = {"Add", "Mul", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Concat", "MaxPool", "AveragePool"}
-_FOLLOWERS |= {"GlobalAveragePool", "Reshape", "Flatten", "Slice", "Split", "Pad"}
 _CLIPPED_SHARES = torch.linspace(0.7, 0, 15)
 
 
@@ -31,54 +27,58 @@ class Calibration:
 
     ranges: dict[str, tuple[float, float]]  # For each value, what loses least to rounding and clipping together.
     moments: dict[str, tuple[np.ndarray, np.ndarray]]  # For each layer, its input channels' mean and covariance.
+    gains: dict[str, np.ndarray]  # That even out some values' channels. The ranges and moments already include them.
 
 
-def static_nodes(model: ir.Model, floats: Collection[str]) -> list[ir.Node]:
-    """Convolutions, Gemm, and what follows them on the way to another. Outputs are never rounded."""
-    layers = [n for n in model.graph if operator(n) in ("Conv", "Gemm") and nodes.constant(n.inputs[1]) is not None]
-    feeding = nodes.ancestors(node.inputs[0] for node in layers)
-    chosen = dict.fromkeys(node for node in layers if node.name not in floats)
-    for node in model.graph:
-        fed = any(value.producer() in chosen for value in nodes.reads(node))
-        if operator(node) in _FOLLOWERS and fed and node in feeding and node.name not in floats:
-            chosen[node] = None
-    return list(chosen)
-
-
-def activations(chosen: Iterable[ir.Node]) -> list[str]:
-    values = (value for node in chosen for value in (*nodes.reads(node), *node.outputs))
-    return list(dict.fromkeys(value.name for value in values if value.const_value is None))
+def _gains(network: Network, feeds: Sequence[Feed]) -> dict[str, np.ndarray]:
+    names = {link.value for link in links(network.model)}.intersection(network.position)
+    peaks: dict[str, list[torch.Tensor]] = defaultdict(list)
+    for feed in feeds if names else ():
+        values = network.run(feed, keep=names)
+        for name in names:
+            peaks[name].append(values[name].abs().transpose(0, 1).flatten(1).amax(1))
+    return {name: even_gains(torch.stack(seen).amax(0).cpu().numpy()) for name, seen in peaks.items()}
 
 
 @torch.no_grad()
 def calibrate(network: Network, feeds: Iterable[Feed]) -> Calibration:
-    names = set(activations(static_nodes(network.model, ())))
+    feeds = list(feeds)
+    gains = _gains(network, feeds)
+    rounded = activations(static_nodes(network.model, ()))
     layers = [layer for layer in map(linear, network.model.graph) if layer and layer.node.op_type != "ConvTranspose"]
-    names |= {layer.node.inputs[0].name for layer in layers}
+    names = {*rounded, *(layer.node.inputs[0].name for layer in layers)}
     moments = {layer.node.name: Moments() for layer in layers if layer.kernel.shape[1] <= MAX_ROUNDED_INPUTS}
+    by_value = {name: gains[link.value] for link in links(network.model) if link.value in gains for name in link.values}
+    useful = useful_ranges(network.model)
     random = torch.Generator().manual_seed(0)
     bounds: dict[str, list[torch.Tensor]] = defaultdict(list)
     draws: dict[str, list[torch.Tensor]] = defaultdict(list)
     for feed in feeds:
         values = network.run(feed, keep=names)
-        for name, x in values.items():
-            if name in names and isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel():
-                flat = (x.movedim(1, -1) if x.ndim == 4 else x).flatten()
-                by_sample = x.reshape(1, -1) if x.ndim < 2 else x
-                within = tuple(range(1, by_sample.ndim))
-                bounds[name].append(torch.stack([by_sample.amin(within), by_sample.amax(within)], 1).cpu())
-                draws[name].append(flat[torch.randint(len(flat), (DRAWS,), generator=random)].cpu())
+        for name, channel_gains in by_value.items():
+            x = values[name]
+            values[name] = x * x.new_tensor(channel_gains).view(-1, *[1] * (x.ndim - 2))
+        for name in sorted(names.intersection(values)):
+            if not (isinstance(x := values[name], torch.Tensor) and x.is_floating_point() and x.numel()):
+                continue
+            low, high = useful.get(name, (-np.inf, np.inf))
+            bounds[name].append(_sample_bounds(x).clamp(low, high))
+            flat = (x.movedim(1, -1) if x.ndim == 4 else x).flatten()
+            draws[name].append(flat[torch.randint(len(flat), (DRAWS,), generator=random)].cpu().clamp(low, high))
         for layer in layers:
             if layer.node.name in moments and isinstance(x := values.get(layer.node.inputs[0].name), torch.Tensor):
                 moments[layer.node.name].add(thin(as_rows(x, layer), 2048))
-    return Calibration(
-        {name: _best_range(torch.cat(bounds[name]), torch.cat(draws[name])) for name in bounds},
-        {
-            name: (seen.mean[0].cpu().numpy(), seen.covariance().cpu().numpy())
-            for name, seen in moments.items()
-            if seen.count
-        },
-    )
+    ranges = {name: _best_range(torch.cat(bounds[name]), torch.cat(draws[name])) for name in bounds}
+    gathered = {name: seen for name, seen in moments.items() if seen.count}
+    by_layer = {name: (seen.mean[0].cpu().numpy(), seen.covariance().cpu().numpy()) for name, seen in gathered.items()}
+    return Calibration(ranges, by_layer, gains)
+
+
+def _sample_bounds(x: torch.Tensor) -> torch.Tensor:
+    """[sample, (least, greatest)]"""
+    x = x.reshape(1, -1) if x.ndim < 2 else x
+    within = tuple(range(1, x.ndim))
+    return torch.stack([x.amin(within), x.amax(within)], 1).cpu()
 
 
 def _limits(peaks: torch.Tensor) -> torch.Tensor:

@@ -7,27 +7,33 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from onnxruntime import quantization
 from onnxruntime.quantization.calibrate import TensorsData
 
 from compressnas.graph import nodes
 from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import operator
-from compressnas.graph.storage import to_proto
-from compressnas.precision.calibration import Calibration, activations, static_nodes
+from compressnas.graph.storage import from_proto, to_proto
+from compressnas.precision.calibration import Calibration
+from compressnas.precision.equalising import equalise, is_depthwise
 from compressnas.precision.indexed_quantiser import IndexedQuantiser
+from compressnas.precision.placement import activations, learned_layers, static_nodes
 from compressnas.precision.rounding import round_weights
 from compressnas.precision.runtime_tools import quiet, with_interface_of
 
 PER_CHANNEL_OPSET = 13
+HIGH_MEAN = 0.2  # Of an input's range.
 
 
 def _may_saturate(layer: Linear, calibration: Calibration) -> bool:
-    """Without VNNI, pairs of products are summed in 16 bits. A signed input's large zero point overflows that."""
-    depthwise = layer.groups > 1 and layer.kernel.shape[1] == 1
-    return not depthwise and (
-        layer.node.op_type == "MatMul" or calibration.ranges.get(layer.node.inputs[0].name, (0,))[0] < 0
-    )
+    """Without VNNI, pairs of products are summed in 16 bits.
+
+    Inputs that are often high in their range overflow that: signed ones, through their zero point, and pixels.
+    """
+    low, high = calibration.ranges.get(layer.node.inputs[0].name, (0, np.inf))
+    often_high = low < 0 or calibration.moments[layer.node.name][0].mean() > HIGH_MEAN * high
+    return not is_depthwise(layer) and (layer.node.op_type == "MatMul" or bool(often_high))
 
 
 def _shield(model: ir.Model, floats: Collection[str], rounded: set[str]) -> None:
@@ -43,8 +49,10 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
     For a `saturating` processor, the weights at risk keep to 7 bits.
     """
     model = nodes.copy(model)
+    if calibration:
+        equalise(model, calibration.gains)
     narrow = []
-    for layer in filter(None, map(linear, model.graph)):
+    for layer in filter(None, map(linear, learned_layers(model))):
         if calibration and layer.node.name in calibration.moments and layer.node.name not in floats:
             reduced = saturating and _may_saturate(layer, calibration)
             round_weights(layer, *calibration.moments[layer.node.name], levels=64 if reduced else 127)
@@ -54,7 +62,7 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
     _shield(model, floats, set(activations(chosen)))
     dynamic = [
         node.name
-        for node in model.graph
+        for node in learned_layers(model)
         if operator(node) in ("MatMul", "LSTM")
         and nodes.constant(node.inputs[1]) is not None
         and node.name not in floats
@@ -78,6 +86,14 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
     return with_interface_of(model, proto)
 
 
+def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """The converter turns attributes into Constant nodes, which the quantiser would take for computed values."""
+    model = from_proto(onnx.version_converter.convert_version(proto, PER_CHANNEL_OPSET))
+    model.ir_version = max(model.ir_version, 7)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    return to_proto(model)
+
+
 def _static(
     proto: onnx.ModelProto,
     chosen: list[ir.Node],
@@ -86,8 +102,7 @@ def _static(
     symmetric: bool = False,
 ) -> onnx.ModelProto:
     if nodes.opset(chosen[0].graph) < PER_CHANNEL_OPSET:
-        proto = onnx.version_converter.convert_version(proto, PER_CHANNEL_OPSET)
-        proto.ir_version = max(proto.ir_version, 7)
+        proto = _upgraded(proto)
     proto = onnx.shape_inference.infer_shapes(proto)
     known = {}
     for name in activations(chosen):
@@ -123,7 +138,9 @@ def _static(
 def to_symmetric_int8(model: ir.Model, floats: Collection[str], calibration: Calibration | None) -> bytes:
     """The form that TensorRT takes: no zero points, float biases, and only the layers' inputs rounded."""
     model = nodes.copy(model)
-    layers = [layer for layer in map(linear, model.graph) if layer and layer.node.op_type != "ConvTranspose"]
+    if calibration:
+        equalise(model, calibration.gains)
+    layers = [layer for layer in map(linear, learned_layers(model)) if layer and layer.node.op_type != "ConvTranspose"]
     layers = [layer for layer in layers if layer.node.name not in floats]
     ranges = calibration.ranges if calibration else None
     layers = [layer for layer in layers if ranges is None or layer.node.inputs[0].name in ranges]
