@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from compressnas.errors import InputError
+from compressnas.levers.activation import Activation
 from compressnas.levers.base import Lever
 from compressnas.levers.depth import Depth
 from compressnas.levers.precision import Precision
@@ -18,6 +19,7 @@ LEVERS: dict[str, type[Lever]] = {
         Rank,
         Depth,
         Resolution,
+        Activation,
         Precision,
     )
 }

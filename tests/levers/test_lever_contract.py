@@ -16,6 +16,7 @@ CASES = {
     "rank": "grouped",
     "depth": "resnet",
     "resolution": "grouped",
+    "activation": "squeeze_excite",
     "precision": "resnet",
 }
 
