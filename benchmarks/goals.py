@@ -24,6 +24,8 @@ DISTILLING = 0.6  # Of a time limit.
 
 @dataclass(frozen=True)
 class Row:
+    """A row is one run: a workload, the levers that it may use, and the speed-up and score to reach."""
+
     workload: str
     levers: str
     speedup: float

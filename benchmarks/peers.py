@@ -18,6 +18,8 @@ def onnx_runtime_int8(workload: Path, out: Path) -> Path:
     feeds = itertools.islice(single_feeds(workload / "samples.npz"), 64)
 
     class Reader(quantization.CalibrationDataReader):
+        """A reader hands the quantiser one sample at a time."""
+
         def get_next(self) -> dict | None:
             return next(feeds, None)
 

@@ -57,7 +57,7 @@ def errors(predicted: np.ndarray, measured: np.ndarray) -> dict[str, float]:
 
 def _latency(model: Path, table: Path) -> PlanLatency:
     entries = read_table(table)
-    return PlanLatency(plan_layers(load_model(model), LEVERS, entries, "int8"), Predictor(entries))
+    return PlanLatency(plan_layers(load_model(model), list(LEVERS), entries, "int8"), Predictor(entries))
 
 
 @app.command()
