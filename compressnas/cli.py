@@ -11,9 +11,11 @@ import typer
 from typer import Argument, Option
 
 import compressnas
-from compressnas.errors import CompressnasError, InputError
+from compressnas.errors import CompressnasError, InputError, is_out_of_memory
+from compressnas.reporting.text import printable
 
 GOAL_MISSED, INTERRUPTED = 3, 130
+_WRITTEN = ("model", "closest", "report")
 
 app = typer.Typer(help=compressnas.__doc__, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -33,10 +35,15 @@ Percentile = Annotated[str | None, Option(help="Time the tail, as in 99.  [defau
 OrtLibrary = Annotated[str | None, Option(help="For adb: libonnxruntime.so or an .aar, in place of the download.")]
 Compute = Annotated[str, Option(help="Where training runs: auto, cpu or cuda.")]
 Threads = Annotated[int | None, Option(help="Threads of the deployed runtime.  [default: the target's, 1]")]
-Levers = Annotated[str, Option(help="Some of width,depth,rank,resolution,precision.")]
+Levers = Annotated[str, Option(help="Some of the levers, as in width,precision.")]
 Shape = Annotated[list[str] | None, Option(help="The shape to time, as 1x3x224x224 or NAME=1x3x224x224. Repeatable.")]
 Preprocess = Annotated[
     str | None, Option(help="For images: imagenet, unit, symmetric, raw, caffe, or 'size=224 mean=.5 std=.5'.")
+]
+Confidence = Annotated[float, Option(help="Of the one-sided bound that must clear the quality floor.")]
+_KINDS = "classes, regression, embedding, dense, boxes, ctc or state"
+Outputs = Annotated[
+    list[str] | None, Option(help=f"What an output means, as NAME=KIND: {_KINDS}. Repeatable.  [default: detected]")
 ]
 TimeLimit = Annotated[str, Option(help="For the whole command, as 90s or 10m.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -51,14 +58,24 @@ def _call(name: str, options: dict[str, Any]) -> Any:
     return function(*options.get("models") or (), **keywords)
 
 
+def _say(text: str, error: bool = False) -> None:
+    typer.echo("\n".join(map(printable, text.split("\n"))), err=error)
+
+
 def _conclude(found: Any) -> None:
     results = found if isinstance(found, list) else [found]
+    for note in results[0].report.get("notes", ()):
+        _say(f"Note: {note}", error=True)
     for result in results:
         missed = result.status == "missed"
-        files = sorted(str(path) for path in result.folder.iterdir() if path.suffix in (".onnx", ".engine", ".html"))
-        typer.echo(" ".join([result.report["message"], *result.report["interface_changes"]]), err=missed)
-        typer.echo(f"Wrote {', '.join(files)} and report.json ({result.status}).", err=missed)
-    if results[0].report.get("interrupted"):
+        reasons = result.report.get("dropped_levers", {})
+        dropped = [f"The lever {name} was left out. {reason}" for name, reason in reasons.items()]
+        files = sorted(
+            str(path) for path in result.folder.iterdir() if path.stem in _WRITTEN and path.suffix != ".json"
+        )
+        _say(" ".join([result.report["message"], *result.report["interface_changes"], *dropped]), missed)
+        _say(f"Wrote {', '.join(files)} and report.json ({result.status}).", missed)
+    if any(result.report.get("interrupted") for result in results):
         raise typer.Exit(INTERRUPTED)
     if any(result.status == "missed" for result in results):
         raise typer.Exit(GOAL_MISSED)
@@ -84,6 +101,8 @@ def compress(
     min_fidelity: Annotated[
         float | None, Option(help="The quality floor.  [default: 0.9, or 0 with --max-drop]")
     ] = None,
+    confidence: Confidence = 0.9,
+    outputs: Outputs = None,
     seed: int = 0,
     shape: Shape = None,
     preprocess: Preprocess = None,
@@ -136,7 +155,10 @@ def search(
     batch: Batch = None,
     percentile: Percentile = None,
     ort_library: OrtLibrary = None,
-    min_fidelity: Annotated[float, Option(help="The floor for agreement with the teacher, or else the labels.")] = 0.05,
+    min_fidelity: Annotated[
+        float | None, Option(help="The floor for agreement.  [default: 0.9 with a teacher, else 0.05 with the labels]")
+    ] = None,
+    confidence: Confidence = 0.9,
     seed: int = 0,
     shape: Shape = None,
     preprocess: Preprocess = None,
@@ -153,6 +175,8 @@ def export(
     target: Target = "local",
     precision: Annotated[str | None, Option(help="fp16 or int8, judged on --data.  [default: the model's own]")] = None,
     min_fidelity: Annotated[float | None, Option(help="The quality floor for --precision.  [default: 0.9]")] = None,
+    confidence: Confidence = 0.9,
+    outputs: Outputs = None,
     threads: Threads = None,
     batch: Batch = None,
     ort_library: OrtLibrary = None,
@@ -180,10 +204,9 @@ def targets(
     for row in rows:
         state = f"To use it: {row['needs']}" if row["needs"] else "Ready"
         typer.echo(f"{row['name']:17} {row['description']}\n{'':17} {state}.")
-        for own in row.get("self_test", ()):
-            typer.echo(
-                f"{'':17} {own['precision']} works: {own['latency_ms']:.3g} ms, outputs within {own['error']:.1%}."
-            )
+        for test in row.get("self_test", ()):
+            outcome = f"{test['latency_ms']:.3g} ms, outputs within {test['error']:.1%}"
+            typer.echo(f"{'':17} {test['precision']} works: {outcome}.")
 
 
 @app.command()
@@ -264,9 +287,10 @@ def inspect(
     data: Data = None,
     shape: Shape = None,
     preprocess: Preprocess = None,
+    outputs: Outputs = None,
     as_json: Json = False,
 ) -> None:
-    """Show what can shrink, what cannot, and why."""
+    """Show what the outputs mean, what can shrink, what cannot, and why."""
     found = _call("inspect", locals())
     if as_json:
         typer.echo(json.dumps(found, indent=2))
@@ -276,15 +300,16 @@ def inspect(
     )
     if found["quantised"]:
         typer.echo("It is already quantised; `compress` needs the float model.")
+    _say("Outputs: " + ", ".join(f"'{output['name']}' ({output['kind']})" for output in found["outputs"]) + ".")
     sections = {
-        "groups": ("Widths that can shrink", lambda own: f"{own['units']:5} units  {_first_of(own['layers'])}"),
-        "branches": ("Residual branches that can go", lambda own: f"into {own['join']}"),
-        "frozen": ("Frozen widths", lambda own: f"{_first_of(own['layers'])}: {own['reason']}"),
+        "groups": ("Widths that can shrink", lambda part: f"{part['units']:5} units  {_first_of(part['layers'])}"),
+        "branches": ("Residual branches that can go", lambda part: f"into {part['join']}"),
+        "frozen": ("Frozen widths", lambda part: f"{_first_of(part['layers'])}: {part['reason']}"),
     }
     for key, (title, line) in sections.items():
         typer.echo(f"\n{title}: {len(found[key])}")
-        for own in found[key]:
-            typer.echo(f"  {own['latency_share']:6.1%}  {line(own)}")
+        for part in found[key]:
+            _say(f"  {part['latency_share']:6.1%}  {line(part)}")
 
 
 def main() -> None:
@@ -293,8 +318,13 @@ def main() -> None:
     try:
         app()
     except CompressnasError as error:
-        typer.echo(f"Error: {error}", err=True)
+        _say(f"Error: {error}", error=True)
         sys.exit(error.exit_status)
     except OSError as error:  # A full disk or a folder that may not be written, wherever it is met.
-        typer.echo(f"Error: {error}; mend that and run again, which resumes.", err=True)
+        _say(f"Error: {error}; mend that and run again, which resumes.", error=True)
+        sys.exit(InputError.exit_status)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        _say("Error: there is not enough memory for this model; free some, or give a smaller --shape or --batch.", True)
         sys.exit(InputError.exit_status)

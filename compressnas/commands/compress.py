@@ -1,6 +1,6 @@
 """The main job: the most accurate model that can be found under a latency goal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compressnas.compression.run import CompressionRun, Settings
@@ -8,15 +8,18 @@ from compressnas.core import goals
 from compressnas.core.clock import Clock
 from compressnas.core.measuring import open_measurer
 from compressnas.core.model import load_model
-from compressnas.core.report import Verdict, command_line, curve_of, result_of
-from compressnas.core.result import checked_folder, publish
+from compressnas.core.report import command_line, curve_of, result_of
+from compressnas.core.result import Result, checked_folder, publish
 from compressnas.devices.targets import TargetName
 from compressnas.errors import InputError
-from compressnas.quality.judge import Metric
+from compressnas.levers.catalogue import parse_levers
+from compressnas.quality.floor import DEFAULT_CONFIDENCE
+from compressnas.quality.metric import Metric
 from compressnas.strategies.catalogue import check_strategy
-from compressnas.training.compute import compute_device
+from compressnas.training.compute import compute_device, without_tf32
 
 
+@without_tf32()
 def compress(
     model: Any,
     data: Any,
@@ -35,6 +38,8 @@ def compress(
     strategy: str = "greedy",
     time_limit: str | float = "10m",
     min_fidelity: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
+    outputs: str | Sequence[str] | Mapping[str, str] | None = None,
     seed: int = 0,
     shape: Any = None,
     preprocess: str | None = None,
@@ -50,28 +55,33 @@ def compress(
     """
     command = command_line(compress, locals())
     clock = Clock(goals.parse_seconds(time_limit), progress, started)
-    wanted, floor = goals.parse_goals(budget, speedup, max_drop), goals.parse_floor(min_fidelity, max_drop)
+    wanted = goals.parse_goals(budget, speedup, max_drop)
+    floor = goals.parse_floor(min_fidelity, max_drop, confidence)
     named = check_strategy(strategy, also="greedy")
-    settings = Settings(
-        goals.parse_levers(levers), named, floor, metric, compute_device(device), goals.check_seed(seed)
-    )
+    settings = Settings(parse_levers(levers), named, floor, metric, compute_device(device), goals.check_seed(seed))
     if named != "greedy" and not wanted[0].limits_latency:
         raise InputError(f"--strategy {named} needs a latency goal; give --budget or --speedup.")
     if data is None:
         raise InputError("There are no samples; give some with --data.")
     folder = checked_folder(out, [model, data, table])
-    with open_measurer(target, table, threads, batch, goals.parse_percentile(percentile), ort_library) as measurer:
-        with clock.stage("Loading", announce=False):
-            sized = batch or measurer.identity.stated_batch
-            loaded = load_model(model, data, goals.parse_shapes(shape), preprocess, seed, sized)
-            run = CompressionRun(loaded, measurer, settings, clock)
-        verdicts: list[Verdict] = []
-        while len(verdicts) < len(wanted) and not run.interrupted:
-            verdicts.append(run.pursue(wanted[len(verdicts)], len(wanted) - len(verdicts)))
-        facts = {"interrupted": run.interrupted, "seed": seed, "command": command, "seconds": clock.summary()}
-        results = [result_of(verdict, loaded, measurer, facts) for verdict in verdicts]
-    for result, verdict in zip(results, verdicts, strict=True):
-        result.baked_batch = run.teacher.relaxed_batch if verdict.changed else None
-    if folder is not None:
-        publish(results, folder, curve_of(results, command) if len(wanted) > 1 else None)
+    results: list[Result] = []
+    try:
+        with open_measurer(target, table, threads, batch, goals.parse_percentile(percentile), ort_library) as measurer:
+            with clock.stage("Loading", announce=False):
+                sized = batch or measurer.identity.stated_batch
+                loaded = load_model(model, data, goals.parse_shapes(shape), preprocess, seed, sized, outputs)
+                run = CompressionRun(loaded, measurer, settings, clock)
+            while len(results) < len(wanted) and not run.interrupted:
+                verdict = run.pursue(wanted[len(results)], len(wanted) - len(results))
+                facts = {"interrupted": run.interrupted, "seed": seed, "command": command, "seconds": clock.summary()}
+                result = result_of(verdict, loaded, measurer, facts)
+                result.baked_batch = run.teacher.relaxed_batch if verdict.changed else None
+                results.append(result)
+    except KeyboardInterrupt:
+        if not results:
+            raise
+        results[-1].report["interrupted"] = True
+    finally:  # Whatever stops a later goal, the finished ones are written.
+        if results and folder is not None:
+            publish(results, folder, curve_of(results, command) if len(wanted) > 1 else None)
     return results if len(wanted) > 1 else results[0]

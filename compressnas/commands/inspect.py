@@ -21,10 +21,11 @@ def inspect(
     data: Any = None,
     shape: Any = None,
     preprocess: str | None = None,
+    outputs: Any = None,
 ) -> dict[str, Any]:
-    """The model's width groups, residual branches and frozen parts, each with its share of the latency."""
+    """The kinds of the model's outputs, and its width groups, branches and frozen parts with their shares of time."""
     with open_device(target, threads, batch, ort_library) as device:
-        loaded = load_model(model, data, parse_shapes(shape), preprocess, batch=batch)
+        loaded = load_model(model, data, parse_shapes(shape), preprocess, batch=batch, outputs=outputs)
         measured, _ = profiling.profile_model(device, loaded.model, loaded.layers, loaded.feed)
     latency_ms = sum(ms for _, ms in measured)
     shares = [ms / latency_ms for _, ms in measured]
@@ -34,6 +35,7 @@ def inspect(
         "shapes": loaded.shapes,
         "latency_ms": latency_ms,
         "quantised": loaded.quantised,
+        "outputs": [{"name": name, "kind": kind.name} for name, kind in loaded.kinds.items()],
         "groups": [
             {
                 "layers": list(group.producers),

@@ -10,7 +10,8 @@ import numpy as np
 
 from compressnas.core import goals
 from compressnas.core.clock import Clock
-from compressnas.core.measuring import open_measurer, run_here
+from compressnas.core.evidence import Evidence
+from compressnas.core.measuring import open_measurer
 from compressnas.core.report import command_line
 from compressnas.core.result import Result, checked_folder, publish
 from compressnas.devices.targets import TargetName
@@ -22,7 +23,7 @@ from compressnas.nas.latency import SpaceLatency
 from compressnas.nas.loop import SearchLoop
 from compressnas.nas.scores import Scoring
 from compressnas.nas.winner import WinnerSelection
-from compressnas.quality.judge import Judge
+from compressnas.quality.floor import DEFAULT_CONFIDENCE
 from compressnas.scoring.workers import Outcome, open_workers
 from compressnas.spaces.benchmark import Benchmark
 from compressnas.spaces.catalogue import Numbers, open_space
@@ -30,13 +31,15 @@ from compressnas.spaces.family import Family
 from compressnas.strategies.catalogue import FOR_WIDTHS, STRATEGIES, check_strategy
 from compressnas.strategies.feasible import Feasible
 from compressnas.strategies.search import Options, Search
-from compressnas.training.compute import compute_device
+from compressnas.training.compute import compute_device, without_tf32
 
 EPOCHS = 30
+VERIFYING_SECONDS = 3600  # What the checks are sized for. They come after the training, which has no time limit.
 PROBING = 0.2  # A share of the time limit.
-ABOVE_CHANCE = 0.05  # A new network owes the teacher no likeness, but one that has learned nothing is no result.
+ABOVE_CHANCE = 0.05  # The default floor without a teacher: a network that has learned nothing is no result.
 
 
+@without_tf32()
 def search(
     space: Any,
     out: TargetName | None = None,
@@ -72,7 +75,8 @@ def search(
     batch: int | None = None,
     percentile: float | str | None = None,
     ort_library: TargetName | None = None,
-    min_fidelity: float = ABOVE_CHANCE,
+    min_fidelity: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
     seed: int = 0,
     shape: Any = None,
     preprocess: str | None = None,
@@ -82,7 +86,10 @@ def search(
 ) -> Result:
     """The options are the command's. `score` may also be a function of an untrained network, higher being better."""
     command = command_line(search, locals())
-    clock, floor = Clock(goals.parse_seconds(time_limit), progress, started), goals.parse_floor(min_fidelity, None)
+    clock = Clock(goals.parse_seconds(time_limit), progress, started)
+    floor = goals.parse_floor(
+        ABOVE_CHANCE if min_fidelity is None and teacher is None else min_fidelity, None, confidence
+    )
     goal = goals.Goal(None if budget is None else goals.parse_budget(budget))
     timeout = goals.parse_seconds(candidate_timeout, "--candidate-timeout")
     family = open_space(space, network, min_widths, max_widths, width_steps)
@@ -96,19 +103,21 @@ def search(
     if score_column and score:
         raise InputError("--score and --score-column both say how to score; give one of them.")
     folder = checked_folder(out, [data, teacher, table, benchmark])
-    needed = [own for own in (score_column, latency_column) if own]
+    needed = [column for column in (score_column, latency_column) if column]
     listed = Benchmark(Path(benchmark).expanduser(), family, needed, list(named.values())) if benchmark else None
     shapes, compute = goals.parse_shapes(shape), compute_device(device)
     dataset = SearchDataset(data, teacher, shapes, preprocess, batch, goals.check_seed(seed), compute)
-    if dataset.loaded:
-        Judge(dataset.loaded.original, run_here(dataset.loaded.content), dataset.require_targets(), None).check_labels()
+    evidence = Evidence(dataset.loaded, floor, VERIFYING_SECONDS) if dataset.loaded else None
     family.check(dataset.task)
     if epochs or not (score_column or callable(score)):
         dataset.require_targets()
     scoring = Scoring.of(score, family, teacher is not None, published, steps)
-    journal, within, limit = scoring.journal(family, dataset), listed or family, goal.budget_ms or np.inf
+    journal = scoring.journal(family, dataset)
+    within = listed or family
+    limit = goal.budget_ms or np.inf
     options = Options(evaluations or 1000, seed=seed, min_score=min_score, encoding=encoding, surrogate=surrogate)
-    options, outcomes = replace(options, trees=scoring.recipe.trees), list[Outcome]()
+    options = replace(options, trees=scoring.recipe.trees)
+    outcomes: list[Outcome] = []
 
     with open_measurer(target, table, threads, batch, goals.parse_percentile(percentile), ort_library) as measurer:
         latency, feasible = SpaceLatency(family, dataset, measurer), Feasible(within)
@@ -126,7 +135,7 @@ def search(
             start_workers = partial(open_workers, count=workers, address=ray, timeout=timeout)
             loop = SearchLoop(family, dataset, scoring, start_workers, device, clock)
             found, outcomes = loop.run(strategy, feasible, options, content_key(limit, latency.key))
-        selection = WinnerSelection(family, dataset, measurer, latency, goal, clock, latency_column)
+        selection = WinnerSelection(family, dataset, measurer, latency, goal, clock, latency_column, evidence)
         result = selection.conclude(found, published and not score_column, epochs, floor)
 
     result.report["search"] |= {"strategy": strategy, "score": score_column or scoring.name}
@@ -136,6 +145,7 @@ def search(
         "landscape": summary.of_benchmark(listed, score_column, named)
         if listed and score_column
         else summary.of_trials(found, family, dataset.task),
+        "notes": list(dataset.samples.notes) if dataset.samples else [],
         "seed": seed,
         "command": command,
         "seconds": clock.summary(),

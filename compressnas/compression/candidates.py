@@ -1,43 +1,62 @@
 """From a plan to a model that is ready to ship: refit, distil, lower the precision, judge."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-import onnx_ir as ir
+import numpy as np
 
+from compressnas.compression.lowering import Lowering
 from compressnas.compression.planner import Planner, Proposal
 from compressnas.core.clock import Clock
+from compressnas.core.evidence import Evidence
 from compressnas.core.measuring import Measurer
+from compressnas.core.verifier import Submission
 from compressnas.levers.base import Findings
-from compressnas.precision.calibration import CALIBRATION_SAMPLES, calibrate
-from compressnas.precision.lower import lowered
-from compressnas.quality.judge import Judge, Quality
+from compressnas.quality.floor import Floor
+from compressnas.quality.judge import Quality
 from compressnas.recovery.distil import Distiller
 from compressnas.recovery.refit import Refit
 from compressnas.recovery.student import Student
 from compressnas.training.augment import Augmenter
 from compressnas.training.teacher import Teacher
 
-MAX_JUDGED = 512
+FEWEST_JUDGED, MOST_JUDGED = 32, 512
+JUDGING, SCREENING = 0.01, 0.05  # Shares of the time limit, for each candidate and for one that trains nothing.
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A finished model of one plan, with its quality on samples that may steer the choice."""
+
     planner: Planner
     proposal: Proposal
-    student: Student
-    float_model: ir.Model
-    content: bytes
-    quality: Quality  # On the choosing split.
+    student: Student = field(repr=False)
+    submission: Submission
+    quality: Quality
+    promising: bool  # Whether the floor would be shown if the verifying samples were like these.
+
+    @property
+    def content(self) -> bytes:
+        return self.submission.content
+
+    @property
+    def is_recovered(self) -> bool:
+        return self.planner.plans.reshapes(self.proposal.plan)
 
 
 class CandidateBuilder:
-    def __init__(self, teacher: Teacher, judge: Judge, measurer: Measurer, clock: Clock, seed: int) -> None:
-        self.teacher, self._judge, self._measurer, self._clock, self.seed = teacher, judge, measurer, clock, seed
-        self._saturating = False if measurer.identity.builds_engines else None
-        affordable = int(0.01 * clock.limit / teacher.seconds_per_sample)
-        self._judged = teacher.samples.choose[: min(max(affordable, 32), MAX_JUDGED)]
+    """Recovers a plan's student, lowers it and judges it."""
+
+    def __init__(
+        self, teacher: Teacher, evidence: Evidence, floor: Floor, measurer: Measurer, clock: Clock, seed: int
+    ) -> None:
+        self.teacher = teacher
+        self.seed = seed
+        self.lowering = Lowering(teacher, evidence.covering, measurer.capabilities)
+        self._evidence, self._floor, self._measurer, self._clock = evidence, floor, measurer, clock
+        affordable = int(JUDGING * clock.limit / teacher.seconds_per_sample)
+        self._judged = teacher.samples.choose[: np.clip(affordable, FEWEST_JUDGED, MOST_JUDGED)]
         self.finishing_seconds = 1 + 2 * len(self._judged) * teacher.seconds_per_sample
 
     @cached_property
@@ -45,10 +64,13 @@ class CandidateBuilder:
         return Augmenter(self.teacher, self.seed)
 
     def refitted(self, planner: Planner, proposal: Proposal, findings: Findings, seconds: float) -> Student:
-        student = planner.plans.student(proposal.plan, findings)
-        if planner.plans.reshapes(proposal.plan):
-            self.refit(student, seconds)
-        return student
+        def build(plan: np.ndarray) -> Student:
+            student = planner.plans.student(plan, findings)
+            if planner.plans.reshapes(plan):
+                self.refit(student, seconds)
+            return student
+
+        return planner.plans.attempt(build, proposal.plan, "the refit")
 
     def refit(self, student: Student, seconds: float) -> None:
         refit = Refit(student, self.teacher, self._augmenter, self.seed)
@@ -59,24 +81,20 @@ class CandidateBuilder:
         with self._clock.stage("Distilling") as advance:
             Distiller(student, self.teacher, self._augmenter, self.seed).run(seconds, advance)
 
-    def finish(self, planner: Planner, proposal: Proposal, student: Student) -> Candidate:
-        start = time.monotonic()
-        model, precision = planner.plans.finished(student), planner.plans.precision(proposal.plan)
-        floats, calibration = planner.plans.float_nodes(proposal.plan), None
-        if precision == "int8":
-            batches = self.teacher.batches(self.teacher.samples.fit[:CALIBRATION_SAMPLES])
-            calibration = calibrate(self.teacher.executor(model), (batch.feed for batch in batches))
-        trials = {}
-        # Whether the target saturates on full-range weights is found by trying both, once.
-        for saturating in (
-            [False, True] if precision == "int8" and self._saturating is None else [bool(self._saturating)]
-        ):
-            content = lowered(model, precision, floats, calibration, saturating, planner.plans.symmetric)
-            quality = self._judge.assess(
-                self._measurer.runner(content, planner.plans.loaded.feed, final=False), self._judged
-            )
-            trials[saturating] = Candidate(planner, proposal, student, model, content, quality)
-        saturating = min(trials, key=lambda own: trials[own].quality.divergence)
-        self._saturating = saturating if len(trials) > 1 else self._saturating
-        self.finishing_seconds = (time.monotonic() - start) / len(trials)
-        return trials[saturating]
+    def finish(self, planner: Planner, proposal: Proposal, student: Student, calibrated_only: bool) -> Candidate:
+        """A model that is `calibrated_only` owes nothing to the other samples of the fitting split."""
+        start, plans, samples = time.monotonic(), planner.plans, self.teacher.samples
+        model = plans.finished(student)
+        content = self.lowering(model, plans.precision(proposal.plan), plans.float_nodes(proposal.plan))
+        unseen = np.zeros(0, int)
+        if calibrated_only and self._floor.needs_evidence:
+            unseen = self.lowering.unseen[: min(self._evidence.affordable(SCREENING), MOST_JUDGED)]
+        runner = self._measurer.runner(content, plans.loaded.feed, final=False)
+        unsteering = np.append(samples.choose, unseen)
+        quality = self._evidence.judge.assess(runner, np.append(self._judged, unseen), unseen=unsteering)
+        verifying = len(np.unique(samples.groups[np.append(samples.verify, unseen)]))
+        promising = self._floor.is_shown(quality, repeats=verifying / max(quality.independent, 1))
+        predicted = planner.time(proposal.plan) if self._measurer.device is None else None
+        if not calibrated_only:
+            self.finishing_seconds = time.monotonic() - start
+        return Candidate(planner, proposal, student, Submission(content, model, predicted, unseen), quality, promising)

@@ -1,102 +1,131 @@
 """Which candidates are made for a goal, and how its time is shared among them."""
 
 import math
+from collections.abc import Iterable
 
 from compressnas.compression.candidates import Candidate
 from compressnas.compression.plan_search import searched
 from compressnas.compression.planner import Proposal
-from compressnas.compression.stages import Job
+from compressnas.compression.stages import Stages
 from compressnas.core.goals import Goal
-from compressnas.quality.floor import Floor
 
 TRIALS, SEARCH = 0.2, 0.3  # Shares of the time that one goal has.
 MAX_TRIALS = 4
 GOOD_FIDELITY = 0.93  # At which a lower precision alone is the answer.
+FLAWLESS = 0.995  # At which no other candidate could do better, even if the samples cannot show it.
 BISECTIONS = 5
+# A replacement may lose this many times as much as the model that was a little too slow, and this much more.
+TOLERATED_LOSS, TOLERATED_NOISE = 1.5, 0.02
 
 
-def _divergence(candidate: Candidate) -> float:
-    return candidate.quality.divergence
+def best_candidate(candidates: Iterable[Candidate], goal: Goal) -> Candidate | None:
+    """For a latency goal: in time, then within the floor, then nearest the original. Else the fastest within it."""
+
+    def rank(candidate: Candidate) -> tuple[float, ...]:
+        if goal.limits_latency:
+            return not candidate.proposal.fits(goal), not candidate.promising, candidate.quality.divergence
+        return not candidate.promising, candidate.planner.predicted_ms(candidate.proposal.plan)
+
+    return min(candidates, key=rank, default=None)
+
+
+def _is_about_as_good(replacement: Candidate, candidate: Candidate) -> bool:
+    ours, theirs = replacement.quality, candidate.quality
+    if ours.divergence <= TOLERATED_LOSS * theirs.divergence:
+        return True
+    return 1 - ours.fidelity <= TOLERATED_LOSS * (1 - theirs.fidelity) + TOLERATED_NOISE
 
 
 class LatencyGoalRun:
-    """Of a latency goal."""
+    """Builds candidates for one latency goal and returns the best that meets the floor."""
 
-    def __init__(self, job: Job, goal: Goal, floor: Floor, strategy: str) -> None:
-        self._job, self._goal, self._floor, self._strategy = job, goal, floor, strategy
+    def __init__(self, stages: Stages, goal: Goal, strategy: str) -> None:
+        self._stages, self._goal, self._strategy = stages, goal, strategy
 
-    def _by_precision_alone(self) -> Candidate | None:
-        job, goal = self._job, self._goal
-        if not job.precision_may_do(goal):
+    def _by_precision_alone(self, margin: float) -> Candidate | None:
+        stages, goal = self._stages, self._goal
+        if not stages.precision_may_do(goal):
             return None
-        planner, _ = job.precision_alone
-        proposal = planner.corrected((planner.proposals(goal, 1) or [planner.cheapest])[0], goal, attempts=3)
-        return job.quickly(job.precision_alone, proposal, 0) if proposal.fits(goal) else None
+        planner = stages.precision_alone.planner
+        proposal = (planner.proposals(goal, 1) or [planner.cheapest])[0]
+        proposal = planner.corrected(proposal, goal, attempts=3, margin=margin)
+        if proposal.timing is None or goal.load(proposal.timing) * margin > 1:
+            return None
+        return stages.refitted(stages.precision_alone, proposal, 0)
 
     def _trials(self, proposals: list[Proposal], each: float, end: float, margin: float) -> list[Candidate]:
-        job, trials = self._job, list[Candidate]()
+        stages, trials = self._stages, list[Candidate]()
         for proposal in proposals if len(proposals) > 1 else ():
-            if len(trials) < 2 or job.clock.elapsed < end:
-                with job.clock.stage("Timing on the target"):
-                    proposal = job.all_levers[0].corrected(proposal, self._goal, attempts=2, margin=margin)
-                trials += [job.quickly(job.all_levers, proposal, 0.6 * each)] if proposal.fits(self._goal) else []
+            if len(trials) >= 2 and stages.clock.elapsed >= end:
+                break
+            with stages.clock.stage("Timing on the target"):
+                proposal = stages.all_levers.planner.corrected(proposal, self._goal, attempts=2, margin=margin)
+            if proposal.fits(self._goal):
+                trials.append(stages.refitted(stages.all_levers, proposal, 0.6 * each))
         return trials
 
     def best(self, deadline: float, margin: float = 1.0) -> Candidate:
         """The best model found within the goal, or the fastest one if there is none."""
-        job, goal, clock = self._job, self._goal, self._job.clock
-        simple = self._by_precision_alone() if margin == 1 else None
-        shortest = 5 + 2 * job.builder.finishing_seconds + 250 * job.builder.teacher.seconds_per_sample
-        if simple and self._floor.passes(simple.quality):
-            hurried = deadline - clock.elapsed < 4 * shortest
-            if hurried or job.levers == ("precision",) or simple.quality.fidelity >= GOOD_FIDELITY:
+        stages, goal, clock, builder = self._stages, self._goal, self._stages.clock, self._stages.builder
+        simple = self._by_precision_alone(margin)
+        shortest = 5 + 2 * builder.finishing_seconds + 250 * builder.teacher.seconds_per_sample
+        if simple is not None:
+            settles = deadline - clock.elapsed < 4 * shortest or simple.quality.fidelity >= GOOD_FIDELITY
+            if stages.levers == ("precision",) or simple.quality.fidelity >= FLAWLESS or (simple.promising and settles):
                 return simple
-        planner, findings = job.all_levers
-        start = clock.elapsed
+        planner, start = stages.all_levers.planner, clock.elapsed
         each = max(TRIALS * (deadline - start) / MAX_TRIALS, shortest)
-        trying = self._strategy == "greedy" and not job.measurer.identity.builds_engines
+        trying = self._strategy == "greedy" and not stages.measurer.capabilities.slow_builds
         with clock.stage("Selecting"):
-            count = max(int(TRIALS * (deadline - start) / each + 0.5) * trying, 1)
+            count = max(int(TRIALS * (deadline - start) / each + 0.5), 1) if trying else 1
             proposals = planner.proposals(goal, count) or [planner.cheapest]
         trials = self._trials(proposals, each, start + TRIALS * (deadline - start), margin)
-        chosen = min(trials, key=_divergence).proposal if trials else proposals[0]
+        chosen = min(trials, key=lambda trial: trial.quality.divergence).proposal if trials else proposals[0]
         with clock.stage("Timing on the target"):
             chosen = planner.corrected(chosen, goal, attempts=5, margin=margin)
         if not chosen.fits(goal):
-            return simple or job.quickly(job.all_levers, chosen, each)
+            return simple or stages.refitted(stages.all_levers, chosen, each)
         if self._strategy != "greedy":
             with clock.stage(f"Searching by {self._strategy}") as advance:
-                seconds = SEARCH * (deadline - clock.elapsed)
-                found = searched(self._strategy, planner, findings, chosen, job.builder, seconds, advance)
+                seconds, findings = SEARCH * (deadline - clock.elapsed), stages.all_levers.findings
+                found = searched(self._strategy, planner, findings, chosen, builder, seconds, advance)
                 found = planner.corrected(found, goal, attempts=5, margin=margin)
                 chosen = found if found.fits(goal) else chosen
-        snug = [trial for trial in trials if trial.proposal.plan.tobytes() == chosen.plan.tobytes()]
-        return min([job.thoroughly(chosen, deadline), *snug, *filter(None, [simple])], key=_divergence)
+        finalists = [stages.distilled(chosen, deadline)]
+        finalists += [trial for trial in trials if trial.proposal.plan.tobytes() == chosen.plan.tobytes()]
+        if simple is not None:
+            finalists.append(simple)
+        return best_candidate(finalists, goal) or finalists[0]
 
-    def again(self, candidate: Candidate, seconds: float, margin: float) -> Candidate:
-        """After a file proved slower than its plan by this margin. Trimming keeps what the recovery gained."""
-        job, deadline = self._job, self._job.clock.elapsed + seconds
-        recovered = candidate.planner.plans.reshapes(candidate.proposal.plan)
-        trimmed = job.trimmed(candidate, self._goal, margin, 0.6 * seconds) if recovered else None
-        return trimmed or self.best(deadline, margin)
+    def faster(self, candidate: Candidate, seconds: float, margin: float) -> Candidate | None:
+        """After a file proved slower than its plan by this margin. A recovered model never gives way to a worse one."""
+        stages = self._stages
+        if not candidate.is_recovered:
+            return self.best(stages.clock.elapsed + max(seconds, stages.clock.left - seconds), margin)
+        replacement = stages.trimmed(candidate, self._goal, margin, seconds)
+        replacement = replacement or self.best(stages.clock.elapsed + seconds, margin)
+        return replacement if _is_about_as_good(replacement, candidate) else None
 
 
-def fastest(job: Job, floor: Floor, deadline: float) -> list[Candidate]:
-    """The models that kept within the quality floor on the choosing split, the fastest first."""
-    planner, _ = job.all_levers
-    each = 0.4 * (deadline - job.clock.elapsed) / BISECTIONS
-    low, high = 1.0, job.original_ms / planner.predicted_ms(planner.cheapest.plan)
-    passing: list[Candidate] = []
-    failing = None
-    speedup = min(1 / job.precision[1] if job.precision[0] else 1.5, math.sqrt(high))
+def quality_goal_candidates(stages: Stages, deadline: float) -> list[Candidate]:
+    """The models that promise to keep within the floor, the slowest and so the safest first."""
+    planner = stages.all_levers.planner
+    each = 0.4 * (deadline - stages.clock.elapsed) / BISECTIONS
+    low, high = 1.0, stages.original_ms / planner.predicted_ms(planner.cheapest.plan)
+    promising: list[Candidate] = []
+    nearest_failure = None
+    speedup = min(1 / stages.precision[1] if stages.precision[0] else 1.5, math.sqrt(high))
     for _ in range(BISECTIONS):
         proposal = (planner.proposals(Goal(speedup=speedup), 1) or [planner.cheapest])[-1]
-        candidate = job.quickly(job.all_levers, proposal, 0.6 * each)
-        if floor.passes(candidate.quality):
-            low, passing = speedup, [candidate, *passing]
+        candidate = stages.refitted(stages.all_levers, proposal, 0.6 * each)
+        if candidate.promising:
+            low = speedup
+            promising.append(candidate)
         else:
-            high, failing = speedup, candidate
+            high, nearest_failure = speedup, candidate
         speedup = min(math.sqrt(low * high), 1.5 * low)
     # Full recovery may bring the nearest failure within the floor.
-    bold = job.thoroughly((failing or passing[0]).proposal, deadline)
-    return [bold] * floor.passes(bold.quality) + passing
+    recovered = stages.distilled((nearest_failure or promising[-1]).proposal, deadline)
+    if recovered.promising:
+        promising.append(recovered)
+    return promising

@@ -3,36 +3,38 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from compressnas.compression.candidates import Candidate, CandidateBuilder
 from compressnas.compression.changes import details_of
-from compressnas.compression.goal_runs import LatencyGoalRun, fastest
-from compressnas.compression.stages import Job
+from compressnas.compression.goal_runs import LatencyGoalRun, best_candidate, quality_goal_candidates
+from compressnas.compression.plans import LeverDropped
+from compressnas.compression.reach import allowed_speedup
+from compressnas.compression.stages import Stages
 from compressnas.core.clock import Clock
+from compressnas.core.evidence import Evidence
 from compressnas.core.goals import Goal
-from compressnas.core.measuring import Measurer, run_here
+from compressnas.core.measuring import Measurer
 from compressnas.core.model import LoadedModel
 from compressnas.core.prediction import predicted_ms
-from compressnas.core.report import Verdict, judged
+from compressnas.core.verifier import Verdict, Verifier
 from compressnas.latency import timing
 from compressnas.latency.predictor import Predictor
-from compressnas.latency.timing import Comparison, Estimate
 from compressnas.quality.floor import Floor
-from compressnas.quality.judge import Judge, Metric
+from compressnas.quality.metric import Metric
 from compressnas.training.compute import reuse_freed_memory
 from compressnas.training.teacher import Teacher
 
-# Gains flatten once the samples have been through the model about this often, whatever the time limit.
-USEFUL_PASSES, LEAST_USEFUL_SECONDS = 200, 12
-MOST_VERIFICATION_SECONDS = 3.0
+MOST_TIMING_SECONDS = 3.0
 RETRIES = 2
+RETRY, ESTIMATE = 0.08, 0.03  # Shares of the time limit.
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What the user chose for all the goals of a compression."""
+
     levers: Sequence[str]
     strategy: str
     floor: Floor
@@ -42,70 +44,89 @@ class Settings:
 
 
 class CompressionRun:
-    """Takes each goal to a verdict: the job proposes, and only the checks here decide."""
+    """Takes each goal to a verdict: the stages propose candidates, and the verifier decides."""
 
     def __init__(self, loaded: LoadedModel, measurer: Measurer, settings: Settings, clock: Clock) -> None:
-        assert loaded.samples is not None
         loaded.check_shrinkable()
-        self._loaded, self._samples, self._measurer = loaded, loaded.samples, measurer
-        self._settings, self._clock = settings, clock
-        self._goals = 1  # Still to pursue.
+        self._loaded, self._measurer, self._settings, self._clock = loaded, measurer, settings, clock
         self.interrupted = False
-        self.judge = Judge(loaded.original, run_here(loaded.content), self._samples, settings.metric)
-        self.judge.check_labels()
-        by_table = predicted_ms(loaded, Predictor(measurer.given)) if measurer.given else 0.0
-        self._original_ms, self._tail_ratio = by_table, 1.0
+        self._original_ms = predicted_ms(loaded, Predictor(measurer.given)) if measurer.given else 0.0
         if (device := measurer.device) is not None:
-            device.shape_ranges, clock.uncounted = loaded.shape_ranges, lambda: device.build_seconds
+            device.shape_ranges = loaded.shape_ranges
+            clock.uncounted = lambda: device.build_seconds
             self._original_ms = timing.measure(device, loaded.content, loaded.feed, 0.4, loads=1).value
+        self._tail_ratio = 1.0
         if measurer.percentile:
             self._tail_ratio = max(measurer.measure(loaded.content, loaded.feed).value / self._original_ms, 1)
+        self._evidence = Evidence(loaded, settings.floor, clock.limit, settings.metric)
 
     @cached_property
     def teacher(self) -> Teacher:
         reuse_freed_memory()
-        if self._samples.lacks_states:
-            self.judge.supply_states()
+        self._evidence.cover_classes()
+        self._loaded.reference.supply_states()
         return Teacher(self._loaded, self._settings.compute)
 
     @cached_property
-    def _job(self) -> Job:
+    def _stages(self) -> Stages:
         clock, settings = self._clock, self._settings
-        useful = LEAST_USEFUL_SECONDS + USEFUL_PASSES * len(self._samples.fit) * self.teacher.seconds_per_sample
-        clock.limit = min(clock.limit, clock.elapsed + useful * self._goals)
-        builder = CandidateBuilder(self.teacher, self.judge, self._measurer, clock, settings.seed)
-        return Job(self._loaded, settings.levers, self._measurer, self._original_ms, builder, clock)
+        builder = CandidateBuilder(self.teacher, self._evidence, settings.floor, self._measurer, clock, settings.seed)
+        return Stages(self._loaded, settings.levers, self._measurer, self._original_ms, builder, clock)
+
+    @cached_property
+    def _verifier(self) -> Verifier:
+        return self._evidence.verifier(self._measurer)
 
     def pursue(self, goal: Goal, goals_left: int) -> Verdict:
-        self._goals = goals_left
         # Plans are timed by their medians, which must leave room for a tail like the original's.
         aim = replace(goal, budget_ms=goal.budget_ms / self._tail_ratio) if goal.budget_ms else goal
         if goal.limits_latency and aim.share(self._original_ms) >= 1:
-            verdict = self._verify(goal, None)
+            verdict = self._verify_original(goal)
             if verdict.in_time:
                 return verdict
-        job, clock = self._job, self._clock
-        job.prepare(aim)
-        checking = 1.5 * self._verification_seconds + 3 * len(self._samples.verify) * self.teacher.seconds_per_sample
+        stages, clock = self._stages, self._clock
+        stages.prepare(aim)
+        checking = 1.5 * self._timing_seconds + self._evidence.verifying_seconds
         checking += 4 + 0.03 * clock.limit / goals_left  # For a second look at the time, and to write and exit.
         deadline = clock.elapsed + clock.left / goals_left - checking
         try:
-            return self._under(goal, aim, deadline) if goal.limits_latency else self._fastest(goal, deadline)
+            return self._with_the_levers_that_work(goal, aim, deadline)
         except KeyboardInterrupt:
-            best = job.best_so_far(aim, self._settings.floor)
+            best = best_candidate(stages.made, aim)
             if best is None:
                 raise
             self.interrupted = True
             clock.say("Interrupted: verifying the best model so far. Ctrl-C again drops it.")
             return self._verify(goal, best)
 
+    def _with_the_levers_that_work(self, goal: Goal, aim: Goal, deadline: float) -> Verdict:
+        while True:
+            try:
+                return self._under(goal, aim, deadline) if goal.limits_latency else self._fastest(goal, deadline)
+            except LeverDropped as dropped:
+                self._clock.say(f"Going on without {dropped}. {self._stages.dropped[str(dropped)]}")
+
     def _fastest(self, goal: Goal, deadline: float) -> Verdict:
-        candidates = [*fastest(self._job, self._settings.floor, deadline), None]
-        verdicts = (self._verify(goal, candidate) for candidate in candidates)
-        return next(v for v in verdicts if not v.changed or (v.floor.passes(v.quality) and v.timing.speedup.low > 1))
+        """Testing in a fixed order and stopping at the first failure keeps the confidence of a single test."""
+        shown = None
+        candidates = quality_goal_candidates(self._stages, deadline)
+        with self._clock.stage("Verifying"):
+            for candidate in candidates:
+                if not self._verifier.clears_floor(candidate.submission):
+                    break
+                shown = candidate
+        if shown is not None:
+            verdict = self._verify(goal, shown)
+            if verdict.status != "missed" and verdict.timing.speedup.low > 1:
+                return verdict
+        verdict = self._verify_original(goal)
+        closest = min((candidate.quality for candidate in self._stages.made), key=lambda quality: quality.divergence)
+        if not candidates and self._settings.floor.looks_met(closest):
+            verdict.details["samples_needed"] = self._settings.floor.samples_needed(closest)
+        return verdict
 
     def _under(self, goal: Goal, aim: Goal, deadline: float) -> Verdict:
-        goal_run = LatencyGoalRun(self._job, aim, self._settings.floor, self._settings.strategy)
+        goal_run = LatencyGoalRun(self._stages, aim, self._settings.strategy)
         candidate = goal_run.best(deadline)
         verdict = self._verify(goal, candidate)
         for _ in range(RETRIES):
@@ -114,29 +135,25 @@ class CompressionRun:
                 break
             # The plan fitted when it was timed, and the file does not: select again by the file's own time.
             margin = goal.load(verdict.timing) / aim.load(planned) * 1.01
-            candidate = goal_run.again(candidate, 0.08 * self._clock.limit, margin)
-            verdict = self._verify(goal, candidate)
+            faster = goal_run.faster(candidate, RETRY * self._clock.limit, margin)
+            if faster is None:
+                break
+            candidate, verdict = faster, self._verify(goal, faster)
+        if not verdict.good_enough:
+            verdict.details["allowed_speedup"] = allowed_speedup(candidate, verdict, ESTIMATE * self._clock.limit)
         return verdict
 
     @property
-    def _verification_seconds(self) -> float:
-        return min(MOST_VERIFICATION_SECONDS, max(0.03 * self._clock.limit, 1))
+    def _timing_seconds(self) -> float:
+        return min(MOST_TIMING_SECONDS, max(0.03 * self._clock.limit, 1))
 
-    def _verify(self, goal: Goal, candidate: Candidate | None) -> Verdict:
-        """Time this very file on the target, and judge the outputs that it gives there."""
-        loaded, measurer, ms = self._loaded, self._measurer, self._original_ms
-        details: dict[str, Any]
+    def _verify_original(self, goal: Goal) -> Verdict:
         with self._clock.stage("Verifying"):
-            if candidate is None:
-                own = measurer.measure(loaded.content, loaded.feed) if measurer.device else Estimate(ms, ms, ms)
-                times, details = Comparison(own, own, Estimate(1, 1, 1)), {"predicted_ms": own.value}
-            else:
-                times = (
-                    measurer.compare(loaded.content, candidate.content, loaded.feed, goal, self._verification_seconds)
-                    if measurer.device
-                    else candidate.planner.time(candidate.proposal.plan)
-                )
-                details = details_of(loaded, candidate) | {"candidates": self._job.tried}
-            shipped = (candidate.content, candidate.float_model) if candidate else (loaded.content, loaded.model)
-            verdict = judged(goal, self._settings.floor, *shipped, times, loaded, measurer, self.judge)
-        return replace(verdict, changed=candidate is not None, details=details)
+            verdict = self._evidence.verifier(self._measurer).verify_original(goal, self._original_ms)
+        return replace(verdict, details={"predicted_ms": verdict.timing.latency_ms.value})
+
+    def _verify(self, goal: Goal, candidate: Candidate) -> Verdict:
+        with self._clock.stage("Verifying"):
+            verdict = self._verifier.verify(candidate.submission, goal, self._timing_seconds)
+            details = details_of(self._loaded, candidate) | {"candidates": list(self._stages.tried)}
+        return replace(verdict, details=details)

@@ -1,7 +1,7 @@
-"""One model's compression: the stages that its goals share, and the making of candidates."""
+"""The stages of one model's compression that its goals share, and the candidates that come of them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,18 +18,27 @@ from compressnas.core.measuring import Measurer
 from compressnas.core.model import LoadedModel
 from compressnas.latency.predictor import Predictor
 from compressnas.levers.base import Findings
-from compressnas.quality.floor import Floor
 from compressnas.recovery.student import Student
 
 PROFILING, ANALYSIS = 0.06, 0.1  # Shares of the time limit.
-REFIT = 0.3  # Of the time that one candidate has.
+PRECISION_ANALYSIS_SECONDS = 8
+REFIT, REFIT_ALONE = 0.3, 0.8  # Of the time that one candidate has, with distillation to follow and without.
 MIN_PRECISION_GAIN = 1.1
 MIN_DISTILLATION_PASSES = 300  # Its time in samples through the teacher; with less, the refit gets that time.
 
-Prepared = tuple[Planner, Findings]
+
+@dataclass(frozen=True)
+class PricedPlans:
+    """The plans of some levers, with their times and their damage."""
+
+    planner: Planner
+    findings: Findings
+    calibrated_only: bool  # Priced on the calibration samples alone.
 
 
-class Job:
+class Stages:
+    """Profiles and prices a model's levers once, and makes candidates for any goal from that."""
+
     def __init__(
         self,
         loaded: LoadedModel,
@@ -39,13 +48,19 @@ class Job:
         builder: CandidateBuilder,
         clock: Clock,
     ) -> None:
-        self._loaded, self.levers, self.measurer, self.original_ms = loaded, levers, measurer, original_ms
-        self.builder, self.clock = builder, clock
+        self._loaded = loaded
+        self.levers = levers
+        self.measurer = measurer
+        self.original_ms = original_ms
+        self.builder = builder
+        self.clock = clock
+        self.dropped: dict[str, str] = {}  # The levers that failed on this model, and why.
         self.tried: list[dict[str, Any]] = []
-        self._made: list[Candidate] = []  # For the present goal.
+        self.made: list[Candidate] = []  # For the present goal.
 
     def _latency(self, levers: Sequence[str], precision: str | None, most: int | None = None) -> PlanLatency:
-        measurer, layers = self.measurer, plan_layers(self._loaded, levers, self.measurer.table, precision)
+        measurer = self.measurer
+        layers = plan_layers(self._loaded, levers, measurer.table, precision, self.dropped)
         if measurer.given is None and measurer.device is not None:
             with self.clock.stage("Measuring the latency table") as advance:
                 cover(layers, measurer.device, measurer.file, PROFILING * self.clock.limit, advance, most)
@@ -54,77 +69,87 @@ class Job:
     @cached_property
     def precision(self) -> tuple[str | None, float]:
         """The low precision that the target gains most from, if any, and the share of the time that it leaves."""
-        offered = self.measurer.device.precisions if self.measurer.device else ("int8", "fp16")
         shares: dict[str | None, float] = {None: 1 / MIN_PRECISION_GAIN}
-        for mode in low_precisions(self._loaded, offered, self.levers):
+        for mode in low_precisions(self._loaded, self.measurer.capabilities.precisions, self.levers):
             latency = self._latency(["precision"], mode, most=2)
             plans = latency.layers.plans
             shares[mode] = latency.one(plans.everything.last) / latency.one(plans.original)
         return min(shares.items(), key=lambda item: item[1])
 
-    def _prepare(self, levers: Sequence[str], share: float) -> Prepared:
+    def _priced(self, levers: Sequence[str], seconds: float, calibrated_only: bool) -> PricedPlans:
         latency, builder = self._latency(levers, self.precision[0]), self.builder
-        plans = latency.layers.plans
+        plans, samples = latency.layers.plans, builder.teacher.samples
         findings = {"damage": np.zeros(plans.amounts.shape)}
-        if plans.choices:
-            with self.clock.stage("Scoring the levers") as advance:
-                findings = analyse(plans, builder.teacher, share * self.clock.limit, builder.seed, advance)
-        return Planner(latency, findings["damage"], self.measurer.device, self.original_ms), findings
+        fit = samples.fit
+        try:
+            samples.fit = builder.lowering.samples if calibrated_only else fit
+            if plans.choices:
+                with self.clock.stage("Scoring the levers") as advance:
+                    findings = analyse(plans, builder.teacher, seconds, builder.seed, advance)
+        finally:
+            samples.fit = fit
+        planner = Planner(latency, findings["damage"], self.measurer.device, self.original_ms)
+        return PricedPlans(planner, findings, calibrated_only)
 
     @cached_property
-    def precision_alone(self) -> Prepared:
-        return self._prepare(["precision"], min(ANALYSIS, 8 / self.clock.limit))
+    def precision_alone(self) -> PricedPlans:
+        """Nothing is trained, so all the samples but a few can vouch for the result."""
+        seconds = min(ANALYSIS * self.clock.limit, PRECISION_ANALYSIS_SECONDS)
+        return self._priced(["precision"], seconds, calibrated_only=True)
 
     @cached_property
-    def all_levers(self) -> Prepared:
-        return self._prepare(self.levers, ANALYSIS)
+    def all_levers(self) -> PricedPlans:
+        return self._priced(self.levers, ANALYSIS * self.clock.limit, calibrated_only=False)
 
     def precision_may_do(self, goal: Goal) -> bool:
         mode, share = self.precision
         return mode is not None and goal.limits_latency and share <= 1.05 * goal.share(self.original_ms)
 
-    def prepare(self, goal: Goal) -> Prepared:
+    def prepare(self, goal: Goal) -> PricedPlans:
         """Run the stages that goals share, so that their time is not charged to the first one."""
-        self._made.clear()
+        self.made.clear()
         return self.precision_alone if self.precision_may_do(goal) else self.all_levers
 
-    def quickly(self, prepared: Prepared, proposal: Proposal, seconds: float) -> Candidate:
-        planner, findings = prepared
-        return self._finished(planner, proposal, self.builder.refitted(planner, proposal, findings, seconds))
+    def refitted(self, priced: PricedPlans, proposal: Proposal, seconds: float) -> Candidate:
+        student = self.builder.refitted(priced.planner, proposal, priced.findings, seconds)
+        return self._finished(priced, proposal, student)
 
-    def thoroughly(self, proposal: Proposal, deadline: float) -> Candidate:
-        (planner, findings), builder = self.all_levers, self.builder
+    def distilled(self, proposal: Proposal, deadline: float) -> Candidate:
+        priced, builder = self.all_levers, self.builder
 
         def left() -> float:
             return deadline - self.clock.elapsed - builder.finishing_seconds
 
         least = MIN_DISTILLATION_PASSES * builder.teacher.seconds_per_sample
-        student = builder.refitted(
-            planner, proposal, findings, left() * (REFIT if (1 - REFIT) * left() > least else 0.8)
-        )
+        share = REFIT if (1 - REFIT) * left() > least else REFIT_ALONE
+        student = builder.refitted(priced.planner, proposal, priced.findings, share * left())
         try:
-            if planner.plans.reshapes(proposal.plan) and left() > least / 2:
+            if priced.planner.plans.reshapes(proposal.plan) and left() > least / 2:
                 builder.distil(student, left())
         finally:  # After Ctrl-C too, since the student holds the best weights so far.
-            candidate = self._finished(planner, proposal, student)
+            candidate = self._finished(priced, proposal, student)
         return candidate
 
     def trimmed(self, candidate: Candidate, goal: Goal, margin: float, seconds: float) -> Candidate | None:
-        """A recovered model made a little faster, if narrowing it can do that."""
-        (planner, findings), plan = self.all_levers, candidate.proposal.plan
-        proposal = replace(candidate.proposal, region=planner.plans.trimmings(plan), settled=True)
+        """A recovered model made a little faster, if narrowing it can do that. It keeps what its recovery gained."""
+        priced, planner = self.all_levers, self.all_levers.planner
+        proposal = replace(candidate.proposal, region=planner.plans.trimmings(candidate.proposal.plan), settled=True)
         proposal = planner.corrected(proposal, goal, attempts=0, margin=margin)
-        if proposal.timing is None or goal.load(proposal.timing) * margin > 1:
+        if proposal.timing is None or goal.load(proposal.timing) * margin > 1 or not proposal.settled:
             return None
-        student = planner.plans.student(proposal.plan, findings).heir_of(candidate.student)
-        self.builder.refit(student, seconds)
-        return self._finished(planner, proposal, student)
+        heir = planner.plans.student(proposal.plan, priced.findings).heir_of(candidate.student)
+        self.builder.refit(heir, seconds / 2)
+        # From here on it learns from the original again, as the wider model did.
+        student = replace(planner.plans.student(proposal.plan, priced.findings), model=heir.model)
+        self.builder.distil(student, seconds / 2)
+        return self._finished(priced, proposal, student)
 
-    def _finished(self, planner: Planner, proposal: Proposal, student: Student) -> Candidate:
-        candidate = self.builder.finish(planner, proposal, student)
+    def _finished(self, priced: PricedPlans, proposal: Proposal, student: Student) -> Candidate:
+        planner = priced.planner
+        candidate = self.builder.finish(planner, proposal, student, priced.calibrated_only)
         times, quality = proposal.timing or planner.time(proposal.plan), candidate.quality
         levers = planner.plans.used(proposal.plan)
-        self._made.append(candidate)
+        self.made.append(candidate)
         self.tried.append(
             {
                 "levers": levers,
@@ -139,11 +164,3 @@ class Job:
             f"fidelity {quality.fidelity:.3f}, divergence {quality.divergence:.3g}"
         )
         return candidate
-
-    def best_so_far(self, goal: Goal, floor: Floor) -> Candidate | None:
-        def rank(own: Candidate) -> tuple[bool, float]:
-            if goal.limits_latency:
-                return not own.proposal.fits(goal), own.quality.divergence
-            return not floor.passes(own.quality), own.planner.predicted_ms(own.proposal.plan)
-
-        return min(self._made, key=rank, default=None)

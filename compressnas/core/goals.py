@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from compressnas.errors import InputError
 from compressnas.graph.interface import Shapes
 from compressnas.latency.timing import Comparison
-from compressnas.quality.floor import Floor
+from compressnas.quality.floor import DEFAULT_CONFIDENCE, Floor
 
-LEVERS = ("width", "rank", "depth", "resolution", "precision")  # In the order that they are applied.
 DEFAULT_MIN_FIDELITY = 0.9
 
 _MILLISECONDS = {"us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1.0, "s": 1e3}
@@ -93,13 +92,15 @@ def parse_goals(budget: object, speedup: object, max_drop: float | None) -> list
     return [Goal()]
 
 
-def parse_floor(min_fidelity: float | None, max_drop: float | None) -> Floor:
+def parse_floor(min_fidelity: float | None, max_drop: float | None, confidence: float = DEFAULT_CONFIDENCE) -> Floor:
+    if not 0.5 <= confidence <= 0.999:
+        raise InputError(f"--confidence is {confidence}; give a number from 0.5 to 0.999, as in 0.95.")
     if min_fidelity is not None and not 0 <= min_fidelity <= 1:
         raise InputError(f"--min-fidelity is {min_fidelity}; give a number from 0 to 1, as in 0.9.")
     if max_drop is not None and not 0 <= max_drop < math.inf:
         raise InputError(f"--max-drop is {max_drop}; give the points that may be lost, as in 1.")
     default = DEFAULT_MIN_FIDELITY if max_drop is None else 0.0
-    return Floor(default if min_fidelity is None else min_fidelity, max_drop)
+    return Floor(default if min_fidelity is None else min_fidelity, max_drop, confidence)
 
 
 def parse_percentile(percentile: object) -> float | None:
@@ -118,11 +119,13 @@ def check_seed(seed: int) -> int:
     return seed
 
 
-def parse_levers(levers: str | Sequence[str] | None) -> tuple[str, ...]:
-    names = {str(name).strip().lower() for name in _several(levers or "all")}
-    if unknown := names - {*LEVERS, "all"}:
-        raise InputError(f"There is no lever '{unknown.pop()}'; choose among {', '.join(LEVERS)}.")
-    return tuple(name for name in LEVERS if names & {name, "all"})
+def parse_outputs(outputs: str | Sequence[str] | Mapping[str, str] | None) -> dict[str, str]:
+    """'NAME=KIND', several of them with commas between, or just 'KIND' for the first output, whose name is empty."""
+    if isinstance(outputs, Mapping):
+        return {name: kind.strip().lower() for name, kind in outputs.items()}
+    texts = [outputs] if isinstance(outputs, str) else outputs or ()
+    pairs = (part.rpartition("=") for text in texts for part in text.split(",") if part.strip())
+    return {name.strip(): kind.strip().lower() for name, _, kind in pairs}
 
 
 def parse_shapes(shape: str | Sequence[str] | Sequence[int] | Shapes | None) -> Shapes:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from compressnas.core.goals import Goal
 from compressnas.devices.base import Device, Identity, Runner
+from compressnas.devices.capabilities import Capabilities
 from compressnas.devices.opening import open_device
 from compressnas.devices.targets import TargetName
 from compressnas.errors import InputError
@@ -24,7 +25,7 @@ def run_here(model: bytes, optimise: bool = True) -> Runner:
 
 @dataclass(frozen=True)
 class Measurer:
-    """A given table is used as it is. Without a device, nothing is measured."""
+    """Gives models' times, from a device or else from a table. A given table is used as it is."""
 
     device: Device | None
     given: Table | None = None
@@ -33,7 +34,7 @@ class Measurer:
     @cached_property
     def file(self) -> TableFile:
         assert self.device is not None
-        file = TableFile(self.device.identity)
+        file = TableFile.for_device(self.device)
         measure_steps(self.device, file)
         return file
 
@@ -45,11 +46,17 @@ class Measurer:
     def identity(self) -> Identity:
         return self.device.identity if self.device else self.table.identity
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.device.capabilities if self.device else self.table.capabilities
+
     def runner(self, model: bytes, feed: Feed, final: bool) -> Runner:
         """The target's own outputs. Before the final check, an engine is not worth its build."""
-        if self.device is not None and (final or not self.identity.builds_engines):
+        if self.device is None:  # With a looked-up latency there is not even a table.
+            return run_here(model, optimise=self.given is None or self.given.capabilities.int8_form != "symmetric")
+        if final or not self.capabilities.slow_builds:
             return self.device.load(model, feed)
-        return run_here(model, optimise=not self.identity.builds_engines)
+        return run_here(model, optimise=False)
 
     def measure(self, model: bytes, feed: Feed, seconds: float = 1.5) -> Estimate:
         assert self.device is not None

@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,19 +11,25 @@ from typing import TYPE_CHECKING, Any
 import onnx
 import onnx_ir as ir
 
-from compressnas.errors import InputError, first_line
+from compressnas.core.goals import parse_outputs
+from compressnas.core.sizes import resized_feeds
+from compressnas.errors import InputError, first_line, is_out_of_memory
 from compressnas.files import content_key
 from compressnas.graph.canonical import canonicalise
 from compressnas.graph.interface import Interface, Shapes, interface
+from compressnas.graph.limits import check_limits
 from compressnas.graph.nodes import weight
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Trace, open_session, trace
-from compressnas.graph.storage import check_limits, from_bytes, read_model
+from compressnas.graph.storage import from_bytes, read_model
+from compressnas.graph.structure import post_processing
 from compressnas.latency.layers import Layer, layers_of
 from compressnas.samples.dataset import Samples, open_arrays, open_source
 from compressnas.samples.images import parse_preprocess
 
 if TYPE_CHECKING:
     from compressnas.channels.coupling import Coupling
+    from compressnas.quality.kinds.base import OutputKind
+    from compressnas.quality.reference import Reference
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pickle", ".safetensors", ".tar")
 _QUANTISED = re.compile(r"Quantize|QLinear|Integer$|QGemm|NBits")
@@ -30,12 +37,15 @@ _QUANTISED = re.compile(r"Quantize|QLinear|Integer$|QGemm|NBits")
 
 @dataclass
 class LoadedModel:
+    """A user's model with its samples, and what is worked out from the two once and for all."""
+
     name: str
     content: bytes  # The original, exactly as it is deployed.
     original: ir.Model
     interface: Interface
     feed: Feed  # What is timed.
     samples: Samples | None
+    stated_kinds: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def key(self) -> str:
@@ -58,6 +68,35 @@ class LoadedModel:
         from compressnas.channels.coupling import couple  # It brings SciPy, which timing a model need not wait for.
 
         return couple(self.model, self.seen, self.interface.states)
+
+    @cached_property
+    def _session(self) -> Any:
+        return open_session(self.content)
+
+    def run(self, feed: Feed) -> list[Any]:
+        """The original's outputs on this machine."""
+        return self._session.run(None, feed)
+
+    @cached_property
+    def reference(self) -> "Reference":
+        from compressnas.quality.reference import Reference  # It brings SciPy too.
+
+        return Reference(self.model, self.run, self.interface, self.samples)
+
+    @cached_property
+    def kinds(self) -> "dict[str, OutputKind]":
+        """What each output means: as stated by the user, else by the model's metadata, else as detected."""
+        return self.reference.kinds(self.feed, self.stated_kinds)
+
+    @cached_property
+    def resized_feeds(self) -> list[Feed]:
+        return resized_feeds(self.original, self.interface, self.feed, self.run)
+
+    @cached_property
+    def selections(self) -> set[str]:
+        """The outputs that follow a discrete decision, whose shapes may depend on the data."""
+        after = post_processing(self.model)
+        return {value.name for value in self.model.graph.outputs if value.producer() in after}
 
     @property
     def shapes(self) -> dict[str, list[int]]:
@@ -102,6 +141,32 @@ def _onnx_content(model: Any) -> bytes | None:
     return None if path.suffix.lower() == ".pt2" and path.is_file() else read_model(path)
 
 
+def _stated_kinds(model: ir.Model, outputs: Any) -> dict[str, str]:
+    """The model's metadata may hold an entry `outputs` with the option's syntax."""
+    names = [value.name for value in model.graph.outputs]
+    stored = parse_outputs(model.metadata_props.get("outputs"))
+    stated = {name: kind for name, kind in stored.items() if name in names} | parse_outputs(outputs)
+    return {name or names[0]: kind for name, kind in stated.items()}
+
+
+def _with_stated_states(face: Interface, model: ir.Model, stated: Mapping[str, str]) -> Interface:
+    """An output that is said to be a state goes back into the last free input of its shape."""
+    states = {state: name for state, name in face.states.items() if stated.get(name, "state") == "state"}
+    for value in reversed(model.graph.outputs):
+        if stated.get(value.name) == "state" and value.name not in states.values():
+            sizes = [size if isinstance(size, int) else None for size in value.shape or ()]
+            free = [
+                spec.name
+                for spec in face.inputs[1:]
+                if spec.name not in states and len(spec.dims) == len(sizes)
+                if all(not (ours and theirs) or ours == theirs for ours, theirs in zip(spec.dims, sizes, strict=True))
+            ]
+            if not free:
+                raise InputError(f"No input has the shape of '{value.name}', so it is no state; correct --outputs.")
+            states[free[-1]] = value.name
+    return replace(face, states=states)
+
+
 def load_model(
     model: Any,
     data: Any = None,
@@ -109,6 +174,7 @@ def load_model(
     preprocess: str | None = None,
     seed: int = 0,
     batch: int | None = None,
+    outputs: Any = None,
 ) -> LoadedModel:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
     settings = parse_preprocess(preprocess) if preprocess else None
@@ -128,8 +194,11 @@ def load_model(
     except InputError:
         raise
     except (*RUNTIME_ERRORS, ir.serde.SerdeError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"ONNX Runtime cannot load {name} ({first_line(error)}); export it again.") from error
-    face = interface(original)
+    stated = _stated_kinds(original, outputs)
+    face = _with_stated_states(interface(original), original, stated)
     if settings is None and "preprocess" in original.metadata_props:
         settings = parse_preprocess(original.metadata_props["preprocess"])
     vocabulary = original.metadata_props.get("vocabulary")
@@ -140,7 +209,9 @@ def load_model(
         for extreme in samples.deployed(samples.extremes) if samples else ():
             session.run(None, extreme.feed)
     except RUNTIME_ERRORS as error:
+        if is_out_of_memory(error):
+            raise
         fix = "check the samples' sizes and values" if samples else "give --shape, or samples with --data"
         sizes = {name: list(array.shape) for name, array in feed.items()}
         raise InputError(f"{name} does not run on inputs like {sizes} ({first_line(error)}); {fix}.") from error
-    return LoadedModel(name, content, original, face, feed, samples)
+    return LoadedModel(name, content, original, face, feed, samples, stated)

@@ -1,112 +1,21 @@
-"""`report.json`, and the verdict in words."""
+"""What goes into `report.json`."""
 
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from inspect import signature
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import onnx_ir as ir
-
-from compressnas.core.goals import Goal
 from compressnas.core.measuring import Measurer
+from compressnas.core.messages import describe
 from compressnas.core.model import LoadedModel
 from compressnas.core.result import TOOL, Result
+from compressnas.core.verifier import Verdict
 from compressnas.devices.base import Engine
-from compressnas.latency.timing import Comparison
-from compressnas.quality.floor import Floor
-
-if TYPE_CHECKING:
-    from compressnas.quality.judge import Judge, Quality
 
 _UNKNOWN = ("original_ms", "latency_ms", "predicted_ms", "speedup", "fidelity", "metric")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What the final checks found."""
-
-    goal: Goal
-    floor: Floor
-    content: bytes
-    float_model: ir.Model
-    timing: Comparison
-    quality: "Quality"
-    metric: str | None
-    measured: bool
-    engine: Engine | None = None
-    changed: bool = True
-    details: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def in_time(self) -> bool:
-        return self.goal.load(self.timing) <= 1
-
-    @property
-    def status(self) -> str:
-        if not (self.in_time and self.floor.passes(self.quality)):
-            return "missed"
-        return "met" if self.measured else "predicted"
-
-
-def judged(
-    goal: Goal,
-    floor: Floor,
-    content: bytes,
-    float_model: ir.Model,
-    timing: Comparison,
-    loaded: LoadedModel,
-    measurer: Measurer,
-    judge: "Judge",
-) -> Verdict:
-    """Judge the outputs that a timed file gives on the target. If it passes, fetch its engine."""
-    assert loaded.samples is not None
-    device = measurer.device
-    held_out = loaded.samples.verify[: device and device.most_checked]
-    quality = judge.assess(measurer.runner(content, loaded.feed, final=True), held_out)
-    verdict = Verdict(goal, floor, content, float_model, timing, quality, judge.metric_name, device is not None)
-    return (
-        replace(verdict, engine=device.engine(content, loaded.feed)) if device and verdict.status == "met" else verdict
-    )
-
-
-def _message(verdict: Verdict, percentile: float | None) -> str:
-    timing, quality, floor = verdict.timing, verdict.quality, verdict.floor
-    how = "measured" if verdict.measured else "predicted by the table, not measured"
-    how += f" at the {percentile:g}th percentile" if percentile else ""
-    before, after = timing.original_ms.value, timing.latency_ms.value
-    speed = f"{after:.3g} ms against {before:.3g} ms, {timing.speedup.value:.2f}x ({how})"
-    low, high = quality.interval
-    kept = f"fidelity {quality.fidelity:.3f} ({low:.3f} to {high:.3f}, {quality.samples} held-out samples)"
-    if quality.score is not None:
-        kept += f", {verdict.metric} {quality.original_score:.4g} before and {quality.score:.4g} after"
-    if not verdict.in_time:
-        parts = [
-            f"{part['reason']} ({part['fixed_share']:.0%} of the time)"
-            for part in verdict.details.get("frozen", ())
-            if part["fixed_share"] >= 0.03
-        ]
-        named = f" Frozen: {'; '.join(parts[:3])}." if parts else ""
-        reachable = f"the lowest reachable latency is {speed}, at {kept}"
-        return f"The goal {verdict.goal.label} is out of reach: {reachable}.{named}"
-    if verdict.status == "missed":
-        limit = (
-            f"--min-fidelity {floor.min_fidelity:g}"
-            if quality.fidelity < floor.min_fidelity
-            else f"--max-drop {floor.max_drop:g}"
-        )
-        return (
-            f"The quality is below {limit}: what is reachable at {speed} is {kept}. "
-            "Ask for less speed, give more samples or time, or lower the floor."
-        )
-    if not verdict.changed:
-        cause = (
-            "already meets the goal" if verdict.goal.limits_latency else "is the fastest found within the quality floor"
-        )
-        return f"The model {cause} at {before:.3g} ms ({how}), and comes back unchanged."
-    return f"The goal is {'met' if verdict.measured else 'predicted to be met'}: {speed}, {kept}."
 
 
 def command_line(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
@@ -119,11 +28,8 @@ def command_line(function: Callable[..., Any], arguments: Mapping[str, Any]) -> 
         parts = list(value) if isinstance(value, list | tuple) else [value]
         if not all(isinstance(part, str | int | float | os.PathLike) for part in parts):
             return None
-        texts = (
-            [*map(str, parts)]
-            if name == "shape" and all(isinstance(p, str) for p in parts)
-            else [",".join(map(str, parts))]
-        )
+        repeated = name in ("shape", "outputs") and all(isinstance(part, str) for part in parts)
+        texts = [*map(str, parts)] if repeated else [",".join(map(str, parts))]
         flag = f"--{name.replace('_', '-')}"
         for text in texts if value != parameter.default else ():
             words += [text] if name == "model" else [flag] if value is True else [flag, text]
@@ -145,12 +51,47 @@ def target_facts(measurer: Measurer, engine: Engine | None) -> dict[str, Any]:
     }
 
 
+def _quality_facts(verdict: Verdict, loaded: LoadedModel) -> dict[str, Any]:
+    quality, floor, samples = verdict.quality, verdict.floor, loaded.samples
+    if quality is None or samples is None:
+        return {}
+    outputs: dict[str, dict[str, Any]] = {
+        name: {"name": name, "kind": "state", "fidelity": None, "bound": None} for name in loaded.interface.outputs
+    }
+    for output in quality.outputs:
+        bound = output.bound(floor.confidence) if verdict.changed else None
+        for name in output.outputs:
+            outputs[name] |= {"kind": output.kind, "fidelity": output.fidelity, "bound": bound}
+    metric = quality.metric and {
+        "name": quality.metric.name,
+        "original": quality.metric.original,
+        "result": quality.metric.result,
+        "drop_bound": quality.metric.drop_bound(floor.confidence) if floor.max_drop is not None else None,
+    }
+    unshown = not verdict.good_enough and floor.looks_met(quality)
+    return {
+        "fidelity": quality.fidelity,
+        "fidelity_interval": list(quality.interval) if verdict.changed else [quality.fidelity] * 2,
+        "fidelity_bound": quality.bound(floor.confidence) if verdict.changed else quality.fidelity,
+        "confidence": floor.confidence,
+        "outputs": list(outputs.values()),
+        "metric": metric,
+        "samples": {
+            "fit": len(samples.fit),
+            "choose": len(samples.choose),
+            "verify": quality.samples,
+            "independent": quality.independent,
+        },
+        "samples_needed": floor.samples_needed(quality) if unshown else None,
+        "notes": list(samples.notes),
+    }
+
+
 def result_of(verdict: Verdict, loaded: LoadedModel, measurer: Measurer, facts: dict[str, Any]) -> Result:
-    timing, quality, latency = verdict.timing, verdict.quality, verdict.timing.latency_ms
-    assert loaded.samples is not None
+    timing, latency = verdict.timing, verdict.timing.latency_ms
     report = new_report(
         verdict.status,
-        _message(verdict, measurer.percentile),
+        describe(verdict, measurer.percentile),
         goal={"label": verdict.goal.label, **asdict(verdict.goal), **asdict(verdict.floor)},
         original_ms=timing.original_ms.value,
         original_interval_ms=[timing.original_ms.low, timing.original_ms.high] if verdict.measured else None,
@@ -158,22 +99,18 @@ def result_of(verdict: Verdict, loaded: LoadedModel, measurer: Measurer, facts: 
         latency_interval_ms=[latency.low, latency.high] if verdict.measured else None,
         speedup=timing.speedup.value,
         speedup_interval=[timing.speedup.low, timing.speedup.high] if verdict.measured else None,
-        fidelity=quality.fidelity,
-        fidelity_interval=list(quality.interval),
-        metric=verdict.metric and {"name": verdict.metric, "original": quality.original_score, "result": quality.score},
         model=loaded.name,
         shapes=loaded.shapes,
-        samples={"fit": len(loaded.samples.fit), "choose": len(loaded.samples.choose), "verify": quality.samples},
     )
-    report |= target_facts(measurer, verdict.engine) | verdict.details | facts
-    return Result(report, verdict.content, verdict.float_model, verdict.engine)
+    report |= _quality_facts(verdict, loaded) | target_facts(measurer, verdict.engine) | verdict.details | facts
+    return Result(report, verdict.submission.content, verdict.submission.float_model, verdict.engine)
 
 
 def curve_of(results: Sequence[Result], command: str | None) -> dict[str, Any]:
     """The trade-off across several goals."""
     points = [
-        {"folder": own.report["goal"]["label"], **{key: own.report[key] for key in ("status", *_UNKNOWN)}}
-        for own in results
+        {"folder": result.report["goal"]["label"], **{key: result.report[key] for key in ("status", *_UNKNOWN)}}
+        for result in results
     ]
     statuses = [result.status for result in results]
     message = f"{len(statuses) - statuses.count('missed')} of {len(statuses)} goals are within reach."

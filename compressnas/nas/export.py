@@ -12,7 +12,7 @@ from compressnas.core.model import LoadedModel, load_model
 from compressnas.graph import nodes
 from compressnas.graph.storage import from_bytes, to_bytes
 from compressnas.nas.dataset import SearchDataset
-from compressnas.quality.heads import final_softmax
+from compressnas.quality.outputs import final_softmax
 from compressnas.spaces.family import Family
 
 

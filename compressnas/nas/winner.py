@@ -1,7 +1,6 @@
 """From a search's ranking to its result: time the leaders on the target, train the winner, verify it."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,19 +8,23 @@ import numpy as np
 import torch
 
 from compressnas.core.clock import Clock
+from compressnas.core.evidence import Evidence
 from compressnas.core.goals import Goal
-from compressnas.core.measuring import Measurer, run_here
-from compressnas.core.report import judged, new_report, result_of, target_facts
+from compressnas.core.measuring import Measurer
+from compressnas.core.messages import describe_shortfall
+from compressnas.core.model import LoadedModel
+from compressnas.core.report import new_report, result_of, target_facts
 from compressnas.core.result import Result
+from compressnas.core.verifier import Submission, Verdict, Verifier, exactly
 from compressnas.errors import InputError
-from compressnas.latency.timing import Comparison, Estimate
+from compressnas.latency.timing import Comparison
 from compressnas.nas import summary
 from compressnas.nas.dataset import SearchDataset
 from compressnas.nas.export import exported
 from compressnas.nas.latency import SpaceLatency
-from compressnas.nas.train import train
+from compressnas.nas.train import train_winner
 from compressnas.quality.floor import Floor
-from compressnas.quality.judge import Judge, LabelJudge
+from compressnas.quality.judge import LabelJudge
 from compressnas.spaces.benchmark import Benchmark
 from compressnas.spaces.family import Family
 from compressnas.strategies.search import Search
@@ -33,6 +36,8 @@ HIGHEST_LOAD = 0.965  # Room for drift until the last measurement, which comes a
 
 @dataclass(frozen=True)
 class WinnerSelection:
+    """Picks the best of a search's networks that really fits the budget, trains it and has it verified."""
+
     family: Family
     dataset: SearchDataset
     measurer: Measurer
@@ -40,6 +45,7 @@ class WinnerSelection:
     goal: Goal
     clock: Clock
     looked_up: str | None  # The benchmark's latency column, which speaks of a device that is not here.
+    evidence: Evidence | None  # None without a teacher.
 
     def _ms(self, plan: Plan) -> float:
         loaded = self.latency.untrained(plan)
@@ -67,17 +73,20 @@ class WinnerSelection:
                     timed.append((ms, plan))
                     if np.isfinite(ms):
                         self.latency.learn([plan.tolist()] * 2, [ms] * 2)
-            quickest = sorted(ranking, key=lambda own: self.latency(own[None])[0])[:1]
+            quickest = sorted(ranking, key=lambda plan: self.latency(plan[None])[0])[:1]
             for plan in (*quickest, fastest):  # The space's fastest comes last, since it may never have been scored.
                 timed.append((self._ms(plan), plan))
-                if min(own[0] for own in timed) <= self.goal.budget_ms:
+                if min(ms for ms, _ in timed) <= self.goal.budget_ms:
                     break
-        ms, plan = min(timed, key=lambda own: own[0])
+        ms, plan = min(timed, key=lambda pair: pair[0])
         return plan, ms
 
     def conclude(self, found: Search, by_mode: bool, epochs: int, floor: Floor) -> Result:
-        ranking, feasible, goal = [own.plan for own in found.ranking(by_mode)], found.feasible, self.goal
-        best = max((own for own in found.trials.values() if own.fits), key=lambda own: own.score, default=None)
+        feasible, goal = found.feasible, self.goal
+        ranking = [trial.plan for trial in found.ranking(by_mode)]
+        best = max(
+            (trial for trial in found.trials.values() if trial.fits), key=lambda trial: trial.score, default=None
+        )
         plan = ranking[0] if ranking else best.plan if best else feasible.fastest
         ms = float(feasible.times(plan[None])[0]) if feasible.latency else None
         if goal.budget_ms and not self.looked_up and (ranking or not best):
@@ -85,8 +94,10 @@ class WinnerSelection:
             plan, ms = self.winner(ranking, reserve)
         if isinstance(found.space, Benchmark):
             plan = found.space.plans[found.space.rows(plan[None])[0]]
-        name, interrupted = self.family.describe(plan), found.notes.pop("interrupted", False)
-        overview, least = summary.summary_of(found, self.family, plan), found.options.min_score
+        name = self.family.describe(plan)
+        interrupted = found.notes.pop("interrupted", False)
+        overview = summary.summary_of(found, self.family, plan)
+        least = found.options.min_score
         if ms is not None and ms > (goal.budget_ms or np.inf):
             message = f"The budget {goal.label} is out of reach: the least latency found is {ms:.4g} ms, by {name}."
             result = self._reports_only("missed", message, ms if np.isfinite(ms) else None)
@@ -109,54 +120,60 @@ class WinnerSelection:
         return Result(new_report(status, message, predicted_ms=ms, goal=goal, **facts), b"", None)
 
     def _trained(self, plan: Plan, ms: float | None, epochs: int, floor: Floor) -> Result:
-        dataset, measurer = self.dataset, replace(self.measurer, device=None) if self.looked_up else self.measurer
+        dataset, interrupted = self.dataset, False
+        if self.evidence:
+            self.evidence.cover_classes()
         with torch.random.fork_rng([]), self.clock.stage("Training the winner") as advance:
             torch.manual_seed(dataset.seed)
-            network, interrupted = self.family.build(plan, dataset.task), False
+            network = self.family.build(plan, dataset.task)
             try:
-                with closing(train(dataset, network, epochs)) as shares:
-                    for share in shares:
-                        advance(share)
+                train_winner(dataset, network, epochs, advance)
             except KeyboardInterrupt:
                 interrupted = True
         with self.clock.stage("Verifying"):
-            own = exported(dataset, self.family, network)
-            original = dataset.loaded or own
-            if any(not np.isfinite(output).all() for output in run_here(own.content)(own.feed)):
+            winner = exported(dataset, self.family, network)
+            if any(not np.isfinite(output).all() for output in winner.run(winner.feed)):
                 raise InputError("The winner diverged in training; search again with another --seed or more --steps.")
-            ms = ms or self.latency.by_table(own)
-            if measurer.device is None:
-                times = Comparison(*(Estimate(x, x, x) for x in (ms, ms, 1)))
-            else:
-                measurer.device.shape_ranges = own.shape_ranges
-                times = measurer.compare(original.content, own.content, original.feed, self.goal, 2)
-            judge = (
-                Judge(dataset.loaded.original, run_here(dataset.loaded.content), dataset.require_targets(), None)
-                if dataset.loaded
-                else LabelJudge(own.original, run_here(own.content), dataset.require_targets())
-            )
-            verdict = judged(self.goal, floor, own.content, own.model, times, original, measurer, judge)
-        result = result_of(
-            replace(verdict, details={"predicted_ms": ms}), original, self.measurer, {"interrupted": interrupted}
-        )
-        result.report |= self._as_a_search(result.report, compared=bool(dataset.loaded and measurer.device))
+            ms = ms or self.latency.by_table(winner)
+            verdict = replace(self._verdict(winner, ms, floor), details={"predicted_ms": ms})
+        result = result_of(verdict, dataset.loaded or winner, self.measurer, {"interrupted": interrupted})
+        if dataset.loaded is None or not verdict.measured or verdict.status == "missed":
+            result.report |= self._as_a_search(result.report, verdict)
         return result
 
-    def _as_a_search(self, report: dict[str, Any], compared: bool) -> dict[str, Any]:
+    def _verdict(self, winner: LoadedModel, ms: float, floor: Floor) -> Verdict:
+        measurer = replace(self.measurer, device=None) if self.looked_up else self.measurer
+        if measurer.device is not None:
+            measurer.device.shape_ranges = winner.shape_ranges
+        if self.evidence:
+            verifier = self.evidence.verifier(measurer)
+        else:
+            judge = LabelJudge(self.dataset.require_targets(), winner.interface.outputs[0])
+            verifier = Verifier(winner, measurer, floor, judge)
+        predicted = Comparison(exactly(ms), exactly(ms), exactly(1))
+        return verifier.verify(Submission(winner.content, winner.model, predicted), self.goal, seconds=2)
+
+    def _as_a_search(self, report: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
         """Without a teacher on the target there is no original to speak of."""
-        if compared and report["status"] != "missed":
-            return {}
-        blank = ["original_ms", "original_interval_ms", "speedup", "speedup_interval"] * (not compared)
-        blank += ["model"] * (self.dataset.loaded is None)
-        blank += ["target"] * bool(self.looked_up)
-        ms, metric = report["latency_ms"] or report["predicted_ms"], report["metric"]
-        how = "measured" if report["latency_ms"] else f"predicted by {self.looked_up or 'the table'}, not measured"
-        message = f"The network takes {ms:.3g} ms ({how})"
+        taught, quality, metric = self.dataset.loaded is not None, verdict.quality, report["metric"]
+        assert quality is not None
+        blank = []
+        if not (taught and verdict.measured):
+            blank += ["original_ms", "original_interval_ms", "speedup", "speedup_interval"]
+        if not taught:
+            blank.append("model")
+            metric = metric and metric | {"original": None}
+        if self.looked_up:
+            blank.append("target")
+        how = "measured" if verdict.measured else f"predicted by {self.looked_up or 'the table'}, not measured"
+        message = f"The network takes {verdict.timing.latency_ms.value:.3g} ms ({how})"
         message += f", with {metric['name']} {metric['result']:.4g}" if metric else ""
-        message += f", at fidelity {report['fidelity']:.3f} to the {'teacher' if self.dataset.loaded else 'labels'}"
-        if report["fidelity"] < (least := report["goal"]["min_fidelity"]):
-            message += f", which is below --min-fidelity {least:g}; give more --epochs or samples, or a larger budget"
-        elif report["status"] == "missed":
-            message += f", which misses the budget of {self.goal.label}"
-        original = metric and self.dataset.loaded and metric["original"]
-        return dict.fromkeys(blank) | {"message": f"{message}.", "metric": metric and metric | {"original": original}}
+        message += f", at fidelity {quality.fidelity:.3f} to the {'teacher' if taught else 'labels'}."
+        if not verdict.good_enough:
+            cause, advice = describe_shortfall(quality, verdict.floor)
+            message += f" {cause}.{advice} Give more --epochs or samples, or a larger budget, or lower the floor."
+        elif verdict.fault:
+            message += f" It is no drop-in replacement: {verdict.fault}."
+        elif not verdict.in_time:
+            message += f" It misses the budget of {self.goal.label}."
+        return dict.fromkeys(blank) | {"message": message, "metric": metric}

@@ -1,98 +1,162 @@
-"""What a model's outputs mean, and so how a difference in them is weighed."""
+"""How a difference in one value is weighed, for pricing levers and for distillation.
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+Only tensors' own methods are used, so that detecting an output's kind loads no torch.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx_ir as ir
-import torch
-from torch import Tensor
 
-from compressnas.graph.nodes import REARRANGING, attribute, operator
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
 
-CONFIDENCE = 0.55  # Class scores are softened to this mean top probability, so that sure samples say something too.
-SCALES = torch.logspace(-1, 1, 41, base=2)
-_CLASS_NAME = re.compile(r"logit|class|prob", re.IGNORECASE)
+SCALES = np.logspace(-1, 1, 41, base=2)  # That class scores may be multiplied by.
+SAMPLES_PER_CLASS = 20
+LEAST_PROBABILITY = 1e-6
+BACKGROUND_SHARE = 0.2  # Of a loss, where the rest goes to the positions of rare events.
+
+
+def _noise(like: "Tensor", random: "Generator") -> "Tensor":
+    return like.new_empty(like.shape, device="cpu").float().normal_(generator=random).to(like.device)
+
+
+def bernoulli_divergence(student: "Tensor", teacher: "Tensor") -> "Tensor":
+    """Twice the Kullback-Leibler divergence of each probability. Its gradient survives a saturated sigmoid."""
+
+    def term(ours: "Tensor", theirs: "Tensor") -> "Tensor":
+        return theirs * ((theirs + LEAST_PROBABILITY) / (ours.clamp(min=0) + LEAST_PROBABILITY)).log()
+
+    return 2 * (term(student, teacher) + term(1 - student, 1 - teacher))
+
+
+def bernoulli_curvature(teacher: "Tensor") -> "Tensor":
+    return 1 / (teacher * (1 - teacher) + LEAST_PROBABILITY)
 
 
 @dataclass(frozen=True)
-class Head:
+class Head(ABC):
+    """A value that recovery matches, and the distance between two versions of it."""
+
     value: str
-    class_axis: int | None
-    variance: float
-    temperature: float = 1.0
+    kind: str
 
-    def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
+    @property
+    def class_axis(self) -> int | None:
+        """Set only for scores whose scale changes no answer, which may therefore be rescaled."""
+        return None
+
+    def divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
         """A mean over samples. For small differences it is the square that `probe` estimates."""
-        student, teacher = student.float(), teacher.float()
         if student.shape != teacher.shape:  # An inner value at a lower resolution; the outputs still count.
-            return student.new_zeros(())
-        if self.class_axis is None:
-            return (student - teacher).square().mean() / self.variance
-        ours, theirs = ((x / self.temperature).log_softmax(self.class_axis) for x in (student, teacher))
-        return 2 * (theirs.exp() * (theirs - ours)).sum(self.class_axis).mean()
+            return student.float().new_zeros(())
+        return self._divergence(student.float(), teacher.float())
 
-    def by_scale(self, student: Tensor, teacher: Tensor, scales: Tensor = SCALES) -> Tensor:
-        """The divergence at each of `scales` times the student's class scores, which changes none of its answers."""
-        if self.class_axis is None:
-            return self.divergence(student, teacher).cpu().expand(len(scales))
-        return torch.stack([self.divergence(student * scale, teacher) for scale in scales.tolist()]).cpu()
+    def loss(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+        """What distillation minimises."""
+        return self.divergence(student, teacher)
 
-    def probe(self, teacher: Tensor, samples: int, random: torch.Generator) -> Tensor:
+    @abstractmethod
+    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor": ...
+
+    @abstractmethod
+    def probe(self, teacher: "Tensor", samples: int, random: "Generator") -> "Tensor":
         """A random direction v with E[(v·Δ)²] = the divergence of Δ, summed over the samples."""
-        noise = torch.randn(teacher.shape, generator=random).to(teacher.device)
-        if self.class_axis is None:
-            return noise * (samples / teacher.numel() / self.variance) ** 0.5
-        odds = (teacher / self.temperature).softmax(self.class_axis)
-        noise = noise * odds.sqrt()
-        positions = teacher.numel() / teacher.shape[self.class_axis] / samples
-        return (noise - odds * noise.sum(self.class_axis, keepdim=True)) / self.temperature / positions**0.5
 
 
-def softening(outputs: Sequence[np.ndarray], axis: int) -> float:
-    scores = torch.cat([torch.from_numpy(x).float().movedim(axis, -1).flatten(0, -2)[:4096] for x in outputs])
-    temperatures = (1.25**step for step in range(6))
-    return next((t for t in temperatures if (scores / t).softmax(-1).amax(-1).mean() <= CONFIDENCE), 1.25**6)
+@dataclass(frozen=True)
+class ElementwiseHead(Head):
+    """A head whose divergence is a mean of one term for each element."""
+
+    @abstractmethod
+    def curvature(self, teacher: "Tensor") -> "Tensor | float":
+        """The weight of each element's squared difference, where that is small."""
+
+    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+        return ((student - teacher).square() * self.curvature(teacher)).mean()
+
+    def probe(self, teacher: "Tensor", samples: int, random: "Generator") -> "Tensor":
+        return _noise(teacher, random) * (self.curvature(teacher) * (samples / teacher.numel())) ** 0.5
 
 
-def final_softmax(value: ir.Value) -> ir.Node | None:
-    node = value.producer()
-    if operator(node) == "Identity":
-        return final_softmax(node.inputs[0])
-    return node if operator(node) in ("Softmax", "LogSoftmax") else None
+@dataclass(frozen=True)
+class ValuesHead(ElementwiseHead):
+    """Real values, with each part of the tensor weighed on its own scale."""
+
+    weights: np.ndarray = field(repr=False)  # One for each position on the axis.
+    axis: int = -1
+    events: tuple[int, ...] = ()  # The positions on the axis that hold logits of rare events.
+    event_rate: float = 1.0
+    # `weights` on a device, since each upload makes the host wait for a GPU.
+    _uploaded: dict[object, "Tensor"] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def curvature(self, teacher: "Tensor") -> "Tensor | float":
+        if len(self.weights) == 1 or teacher.shape[self.axis] != len(self.weights):
+            return float(1 / np.mean(1 / self.weights))
+        if teacher.device not in self._uploaded:
+            self._uploaded[teacher.device] = teacher.float().new_tensor(self.weights)
+        weights = self._uploaded[teacher.device].view(-1, *[1] * (teacher.ndim - 1 - self.axis % teacher.ndim))
+        if not self.events:
+            return weights
+        logits = teacher.movedim(self.axis, 0)[list(self.events)].amax(0).unsqueeze(self.axis % teacher.ndim)
+        return weights * (BACKGROUND_SHARE + (1 - BACKGROUND_SHARE) * logits.sigmoid() / self.event_rate)
 
 
-def _from_linear_layer(value: ir.Value) -> bool:
-    node = value.producer()
-    if operator(node) in (*REARRANGING, "Add", "Cast"):
-        return any(map(_from_linear_layer, node.inputs))
-    return operator(node) in ("Gemm", "MatMul", "GlobalAveragePool", "ReduceMean")
+@dataclass(frozen=True)
+class ProbabilitiesHead(ElementwiseHead):
+    """Independent probabilities, as after a sigmoid. Where few are high, those few carry the whole weight."""
+
+    rate: float  # The mean probability of the rarer answer.
+
+    def curvature(self, teacher: "Tensor") -> "Tensor":
+        return bernoulli_curvature(teacher) / self.rate
+
+    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+        return bernoulli_divergence(student, teacher).mean() / self.rate
 
 
-def class_axis(value: ir.Value, outputs: Sequence[np.ndarray], labels: np.ndarray | None) -> int | None:
-    """The axis along which a value holds class scores, judged from the graph, the labels and some of its outputs."""
-    shape = outputs[0].shape
-    if (softmax := final_softmax(value)) is not None:
-        return attribute(softmax, "axis", 1 if softmax.graph.opset_imports[""] < 13 else -1) % len(shape)
-    if len(shape) < 2 or outputs[0].dtype.kind != "f":
-        return None
-    if labels is not None and labels.dtype.kind in "iu":
-        for axis in (len(shape) - 1, 1):
-            if shape[axis] > 1 and labels.size * shape[axis] == outputs[0].size:
-                return axis
-    if shape[-1] < 2 or not _from_linear_layer(value):
-        return None
-    scores = torch.from_numpy(np.concatenate([x.reshape(-1, shape[-1]) for x in outputs]).astype(np.float32))
-    # Trained class scores single out one class, a different one for different samples, without being huge.
-    odds = scores.softmax(-1)
-    decisive = odds.amax(-1).median() > 0.4 + 0.8 / shape[-1] and scores.abs().max() < 100
-    varied = len(odds.argmax(-1).unique()) >= min(3, shape[-1])
-    return len(shape) - 1 if _CLASS_NAME.search(value.name) or (decisive and varied) else None
+@dataclass(frozen=True)
+class ScoresHead(Head):
+    """Scores of competing classes, before their softmax."""
 
+    axis: int
+    temperature: float
+    variance: float
+    decisions_per_class: float  # In all the samples that are fitted on.
+    common_class: int | None = None  # A blank or a background: positions where it wins count less.
+    rare_share: float = 1.0  # Of the positions, where another class wins.
 
-def variance_across(outputs: Sequence[np.ndarray]) -> float:
-    """Each element centred on its mean over the samples, where their shapes allow it."""
-    alike = [x.astype(np.float64) for x in outputs if x.shape == outputs[0].shape]
-    spread = np.var(alike, axis=0, ddof=1).mean() if len(alike) > 1 else alike[0].var()
-    return float(max(spread, 1e-8 * np.square(alike[0]).mean(), 1e-30))
+    @property
+    def class_axis(self) -> int:
+        return self.axis
+
+    def _position_weights(self, teacher: "Tensor") -> "Tensor | float":
+        if self.common_class is None:
+            return 1.0
+        rare = 1 - teacher.softmax(self.axis).narrow(self.axis, self.common_class, 1)
+        return 0.5 + 0.5 * rare / self.rare_share
+
+    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+        ours, theirs = ((scores / self.temperature).log_softmax(self.axis) for scores in (student, teacher))
+        each = (theirs.exp() * (theirs - ours)).sum(self.axis, keepdim=True)
+        return 2 * (each * self._position_weights(teacher)).mean()
+
+    def loss(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+        """With few samples of each class, matching probabilities teaches the student to forget the absent classes.
+
+        So it matches all the scores instead, as far as the samples are too few.
+        """
+        trust = min(self.decisions_per_class / SAMPLES_PER_CLASS, 1)
+        ours, theirs = (x.float() - x.float().mean(self.axis, keepdim=True) for x in (student, teacher))
+        # At their best scale, or least squares would spend its steps on making the student less sure.
+        scale = ((ours * theirs).sum() / (ours.square().sum() + 1e-12)).detach().clamp(0.5, 2)
+        spread = (scale * ours - theirs).square().mean() / self.variance
+        return trust * self.divergence(student, teacher) + (1 - trust) * spread
+
+    def probe(self, teacher: "Tensor", samples: int, random: "Generator") -> "Tensor":
+        odds = (teacher / self.temperature).softmax(self.axis)
+        noise = _noise(teacher, random) * odds.sqrt()
+        positions = teacher.numel() / teacher.shape[self.axis] / samples
+        direction = (noise - odds * noise.sum(self.axis, keepdim=True)) / self.temperature
+        return direction * (self._position_weights(teacher) / positions) ** 0.5

@@ -1,7 +1,7 @@
 """The original model with its samples: what every kind of recovery learns from."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from math import prod
 from typing import Protocol
@@ -14,7 +14,11 @@ from compressnas.errors import InputError
 from compressnas.execution.network import Network, Values, to_tensor
 from compressnas.graph.runtime import RUNTIME_ERRORS, Trace
 from compressnas.graph.structure import learned_outputs
-from compressnas.quality.heads import SCALES, Head, class_axis, final_softmax, softening, variance_across
+from compressnas.quality.heads import SCALES, Head
+from compressnas.quality.kinds.base import OutputKind
+from compressnas.quality.kinds.catalogue import decide_kinds
+from compressnas.quality.outputs import Context, Output, final_softmax
+from compressnas.quality.variance import plain_head
 from compressnas.samples.dataset import Batch, Samples
 
 BATCH_BYTES = 320e6  # Of all of a batch's activations; a backward pass needs about three times as much.
@@ -34,12 +38,18 @@ class Original(Protocol):
     @property
     def samples(self) -> Samples | None: ...
 
+    @property
+    def kinds(self) -> Mapping[str, OutputKind]: ...
+
 
 class Teacher:
+    """The original as a differentiable network, with its samples and the heads that students are matched at."""
+
     def __init__(self, original: Original, device: torch.device) -> None:
         model, seen, samples = original.model, original.seen, original.samples
         assert samples is not None
         self.model, self.seen, self.samples, self.device = model, seen, samples, device
+        self.kinds = original.kinds
         values = {value.name: value for node in model.graph for value in node.outputs}
         outputs = [values[name] for name in learned_outputs(model, seen)]
         if not outputs:
@@ -55,18 +65,23 @@ class Teacher:
             self._matched += [values[name] for name in dict.fromkeys(entering) if values[name] not in self._matched]
             self.network = self.executor(model)
             runs = [self._arrays(self.network.run(batch.feed)) for batch in singles]
-            self.heads = []
-            for position, value in enumerate(self._matched):
-                seen_outputs = [run[position] for run in runs]
-                is_output = position < len(outputs) and value.name not in samples.interface.states.values()
-                axis = class_axis(outputs[position], seen_outputs, singles[0].labels) if is_output else None
-                temperature = 1.0 if axis is None else softening(seen_outputs, axis)
-                self.heads.append(Head(value.name, axis, variance_across(seen_outputs), temperature))
+            matched = [Output(value, [run[at] for run in runs]) for at, value in enumerate(self._matched)]
+            self.heads = self._heads(outputs, matched, singles)
             activations = 4 * sum(prod(seen.shapes.get(name, ())) for name in self.network.position)
             self.batch_size = int(np.clip(BATCH_BYTES * (self._baked or 1) // activations, 2, MAX_BATCH))
             self._choose_batching(singles, runs)
             batch = next(self.batches(samples.fit))
             self.seconds_per_sample = min(self._seconds(batch) for _ in range(2)) / len(batch.indices)
+
+    def _heads(self, learned: Sequence[ir.Value], matched: Sequence[Output], singles: Sequence[Batch]) -> list[Head]:
+        """A value behind post-processing is no output, so its kind is detected here. `learned` leads `matched`."""
+        pairs = list(zip(learned, matched, strict=False))
+        inner = {seen.name: seen for value, seen in pairs if value.name not in self.kinds}
+        labels = [batch.labels for batch in singles if batch.labels is not None]
+        context = Context(inner, singles[0].feed, labels, frozenset(), len(self.samples.fit), len(learned) > 1)
+        kinds = decide_kinds(context, {})
+        heads = [(self.kinds.get(value.name) or kinds[seen.name]).head(seen) for value, seen in pairs]
+        return heads + [plain_head(seen, "regression") for seen in matched[len(learned) :]]
 
     def _arrays(self, values: Values) -> list[np.ndarray]:
         return [to_tensor(values[value.name]).cpu().numpy() for value in self._matched]
@@ -114,9 +129,16 @@ class Teacher:
     def divergence(self, student: Values, teacher: Values) -> torch.Tensor:
         return torch.stack([head.divergence(student[head.value], teacher[head.value]) for head in self.heads]).sum()
 
-    def by_scale(self, student: Values, teacher: Values, scales: torch.Tensor = SCALES) -> torch.Tensor:
-        """[head, scale]"""
-        return torch.stack([head.by_scale(student[head.value], teacher[head.value], scales) for head in self.heads])
+    def by_scale(self, student: Values, teacher: Values, scales: np.ndarray = SCALES) -> torch.Tensor:
+        """[head, scale]: the divergence at each multiple of the student's class scores, which changes no answer."""
+        curves = []
+        for head in self.heads:
+            ours, theirs = student[head.value], teacher[head.value]
+            if head.class_axis is None:
+                curves.append(head.divergence(ours, theirs).expand(len(scales)))
+            else:
+                curves.append(torch.stack([head.divergence(ours * scale, theirs) for scale in scales.tolist()]))
+        return torch.stack(curves).cpu()
 
 
 def _before_softmax(value: ir.Value) -> ir.Value:

@@ -96,7 +96,7 @@ def test_a_file_that_proves_slower_than_its_plan_is_trimmed_not_made_anew(digits
 
     best, pursued = LatencyGoalRun.best, []
     monkeypatch.setattr(Measurer, "compare", slow_at_first)
-    monkeypatch.setattr(LatencyGoalRun, "best", lambda *own: pursued.append(own) or best(*own))
+    monkeypatch.setattr(LatencyGoalRun, "best", lambda *given: pursued.append(given) or best(*given))
     result = compress(digits, speedup=1.5, levers="width")
     assert result.status == "met" and len(timed[-1]) < len(timed[0]) and len(pursued) == 1
 
@@ -162,7 +162,17 @@ def test_several_goals_give_a_curve(digits, tmp_path):
 
 
 def test_max_drop_gives_a_smaller_model_within_the_loss(digits):
-    result = compress(digits, max_drop=3, time_limit="25s")
+    samples = np.load(digits / "samples.npz")
+    given = {name: array[:500] for name, array in samples.items()}
+    result = compressnas.compress(digits / "model.onnx", given, max_drop=3, time_limit="20s")
+    fresh = [
+        100
+        * np.mean(
+            open_session(content).run(None, {"image": samples["image"][500:]})[0].argmax(1) == samples["labels"][500:]
+        )
+        for content in ((digits / "model.onnx").read_bytes(), result.content)
+    ]
+    assert fresh[0] - fresh[1] <= 3
     metric = result.report["metric"]
     assert result.status == "met" and result.report["changes"]
     assert metric["original"] - metric["result"] <= 3

@@ -1,0 +1,1 @@
+"""What an output means, one module for each kind."""
