@@ -20,7 +20,7 @@ _WRITTEN = ("model", "closest", "report")
 app = typer.Typer(help=compressnas.__doc__, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _MODEL_HELP = "An .onnx or .pt2 file, timm:NAME, torchvision:NAME or package.module:factory."
-_DATA_HELP = "Samples: an .npz keyed by input name, an .npy, or a folder of images or of arrays."
+_DATA_HELP = "Samples: an .npz keyed by input name, an .npy, a video, or a folder of images, sounds, videos or arrays."
 _STRATEGIES = "rmi, evolution, reinforce, random, gain-greedy, ratio-greedy, double-greedy, random-double-greedy"
 Model = Annotated[str, Argument(help=_MODEL_HELP)]
 Models = Annotated[list[str], Argument(help=_MODEL_HELP)]
@@ -40,6 +40,7 @@ Shape = Annotated[list[str] | None, Option(help="The shape to time, as 1x3x224x2
 Preprocess = Annotated[
     str | None, Option(help="For images: imagenet, unit, symmetric, raw, caffe, or 'size=224 mean=.5 std=.5'.")
 ]
+Tokenizer = Annotated[str | None, Option(help="A tokenizer.json, for --data that is a .txt file of sentences.")]
 Confidence = Annotated[float, Option(help="Of the one-sided bound that must clear the quality floor.")]
 _KINDS = "classes, regression, embedding, dense, boxes, ctc or state"
 Outputs = Annotated[
@@ -105,6 +106,7 @@ def compress(
     outputs: Outputs = None,
     seed: int = 0,
     shape: Shape = None,
+    tokenizer: Tokenizer = None,
     preprocess: Preprocess = None,
     device: Compute = "auto",
 ) -> None:
@@ -182,6 +184,7 @@ def export(
     ort_library: OrtLibrary = None,
     data: Data = None,
     shape: Shape = None,
+    tokenizer: Tokenizer = None,
     preprocess: Preprocess = None,
 ) -> None:
     """Write a model as one ONNX file, with an engine on a TensorRT target, checked there."""
@@ -286,6 +289,7 @@ def inspect(
     ort_library: OrtLibrary = None,
     data: Data = None,
     shape: Shape = None,
+    tokenizer: Tokenizer = None,
     preprocess: Preprocess = None,
     outputs: Outputs = None,
     as_json: Json = False,

@@ -43,6 +43,7 @@ def compress(
     seed: int = 0,
     shape: Any = None,
     preprocess: str | None = None,
+    tokenizer: TargetName | None = None,
     device: str = "auto",
     metric: Metric | None = None,
     progress: bool = False,
@@ -69,7 +70,9 @@ def compress(
         with open_measurer(target, table, threads, batch, goals.parse_percentile(percentile), ort_library) as measurer:
             with clock.stage("Loading", announce=False):
                 sized = batch or measurer.identity.stated_batch
-                loaded = load_model(model, data, goals.parse_shapes(shape), preprocess, seed, sized, outputs)
+                loaded = load_model(
+                    model, data, goals.parse_shapes(shape), preprocess, seed, sized, outputs, tokenizer=tokenizer
+                )
                 run = CompressionRun(loaded, measurer, settings, clock)
             while len(results) < len(wanted) and not run.interrupted:
                 verdict = run.pursue(wanted[len(results)], len(wanted) - len(results))

@@ -52,6 +52,7 @@ def export(
     data: Any = None,
     shape: Any = None,
     preprocess: str | None = None,
+    tokenizer: TargetName | None = None,
 ) -> Result:
     """Time the model on the target and check its outputs there. `precision`, fp16 or int8, needs samples."""
     command = command_line(export, locals())
@@ -64,7 +65,9 @@ def export(
     folder = checked_folder(out, [model, data])
     with open_measurer(target, None, threads, batch, None, ort_library) as measurer:
         assert measurer.device is not None
-        loaded = load_model(model, data, goals.parse_shapes(shape), preprocess, batch=batch, outputs=outputs)
+        loaded = load_model(
+            model, data, goals.parse_shapes(shape), preprocess, batch=batch, outputs=outputs, tokenizer=tokenizer
+        )
         measurer.device.shape_ranges = loaded.shape_ranges
         if precision:
             verdict = _in_low_precision(loaded, measurer, precision, floor)

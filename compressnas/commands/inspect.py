@@ -21,11 +21,14 @@ def inspect(
     data: Any = None,
     shape: Any = None,
     preprocess: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     outputs: Any = None,
 ) -> dict[str, Any]:
     """The kinds of the model's outputs, and its width groups, branches and frozen parts with their shares of time."""
     with open_device(target, threads, batch, ort_library) as device:
-        loaded = load_model(model, data, parse_shapes(shape), preprocess, batch=batch, outputs=outputs)
+        loaded = load_model(
+            model, data, parse_shapes(shape), preprocess, batch=batch, outputs=outputs, tokenizer=tokenizer
+        )
         measured, _ = profiling.profile_model(device, loaded.model, loaded.layers, loaded.feed)
     latency_ms = sum(ms for _, ms in measured)
     shares = [ms / latency_ms for _, ms in measured]

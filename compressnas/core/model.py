@@ -23,8 +23,9 @@ from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Trace, open_session,
 from compressnas.graph.storage import from_bytes, read_model
 from compressnas.graph.structure import post_processing
 from compressnas.latency.layers import Layer, layers_of
-from compressnas.samples.dataset import Samples, open_arrays, open_source
-from compressnas.samples.images import parse_preprocess
+from compressnas.samples.catalogue import open_arrays, open_source
+from compressnas.samples.dataset import Samples
+from compressnas.samples.preprocess import parse_preprocess
 
 if TYPE_CHECKING:
     from compressnas.channels.coupling import Coupling
@@ -175,6 +176,7 @@ def load_model(
     seed: int = 0,
     batch: int | None = None,
     outputs: Any = None,
+    tokenizer: str | os.PathLike[str] | None = None,
 ) -> LoadedModel:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
     settings = parse_preprocess(preprocess) if preprocess else None
@@ -184,7 +186,7 @@ def load_model(
 
         opened = torch_export.open_torch(Path(name).expanduser() if name.lower().endswith(".pt2") else model)
         settings = settings or opened.preprocess
-        source = None if data is None else open_arrays(data, torch_export.input_count(opened))
+        source = None if data is None else open_arrays(data, torch_export.input_count(opened), tokenizer)
         first = [] if source is None else [source[index] for index in range(min(len(source), 64))]
         content = torch_export.export(opened, first, shapes or {}, settings)
     try:
@@ -199,10 +201,10 @@ def load_model(
         raise InputError(f"ONNX Runtime cannot load {name} ({first_line(error)}); export it again.") from error
     stated = _stated_kinds(original, outputs)
     face = _with_stated_states(interface(original), original, stated)
-    if settings is None and "preprocess" in original.metadata_props:
-        settings = parse_preprocess(original.metadata_props["preprocess"])
-    vocabulary = original.metadata_props.get("vocabulary")
-    samples = None if data is None else Samples(source or open_source(data, face, settings, vocabulary), face, seed)
+    samples = None
+    if data is not None:
+        source = source or open_source(data, face, settings, original.metadata_props, tokenizer, shapes)
+        samples = Samples(source, face, seed)
     feed = face.example(shapes or {}, None if samples is None else samples.typical(), batch)
     try:
         session.run(None, feed)

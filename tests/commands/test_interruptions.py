@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from compressnas.recovery.distil import Distiller
+from compressnas.training.trainer import Trainer
 
 
 def test_ctrl_c_keeps_the_best_so_far(command, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Distiller, "_step", interrupt)
+    monkeypatch.setattr(Trainer, "fit", interrupt)
     status, out, _ = command(
         "compress model.onnx --data samples.npz --out out --speedup 1.5 --levers width --time-limit 20s"
     )

@@ -160,7 +160,8 @@ def test_a_small_object_counts_in_a_mask(random):
 def test_text_is_the_same_on_other_frames_and_a_wrong_letter_counts_once(random):
     model = EXAMPLES["ctc"](random)
     assert model.assess(lambda sample, y: np.roll(y, 1, axis=1)).fidelity == 1
-    assert model.assess(lambda sample, y: y[:, [0, 0, *range(2, 24)]]).fidelity == pytest.approx(5 / 6)
+    one_in_six = model.assess(lambda sample, y: y[:, [0, 0, *range(2, 24)]]).worst.errors
+    assert (one_in_six.lost == 1).all() and 0.8 < one_in_six.kept < 5 / 6  # Chance matches earn nothing.
 
 
 def test_edit_distances_are_the_published_ones():
