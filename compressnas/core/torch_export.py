@@ -20,8 +20,8 @@ from compressnas.errors import InputError, first_line
 from compressnas.execution.module import GraphModule
 from compressnas.files import imported
 from compressnas.graph.interface import Shapes
-from compressnas.samples.images import Preprocess
 from compressnas.samples.labels import without_labels
+from compressnas.samples.preprocess import Preprocess
 from compressnas.samples.sources import Sample
 
 OPSET = 18
