@@ -14,7 +14,8 @@ import numpy as np
 
 from compressnas.devices.agent import Slots
 
-_UNCONVERTED = re.compile(r"No conversion rule found for operations: (.+)|-- (\S+) with a message")
+_UNKNOWN = re.compile(r"No conversion rule found for operations: ([\w.]+)")
+_FAILED = re.compile(r"-- ([\w.]+)\S* with a message")
 
 
 def import_openvino() -> Any:
@@ -35,11 +36,10 @@ def _in_one_line() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Those of its front ends are not even RuntimeErrors.
-        names = [name for match in _UNCONVERTED.findall(str(error)) for name in "".join(match).split(", ")]
-        if operators := dict.fromkeys(re.sub(r"-\d+$", "", name) for name in names):
+        # Only the first failure counts: the nodes after it fail for want of its output.
+        if match := _UNKNOWN.search(str(error)) or _FAILED.search(str(error)):
             raise RuntimeError(
-                f"OpenVINO cannot convert the operator {', '.join(operators)}; "
-                "export the model without it, or use another runtime."
+                f"OpenVINO cannot convert the operator {match[1]}; export the model without it, or use another runtime."
             ) from error
         raise RuntimeError(str(error).strip().rpartition("\n")[2]) from error
 
