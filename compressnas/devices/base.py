@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,9 @@ from pydantic import BaseModel, ConfigDict
 from compressnas.devices.board import Board
 from compressnas.devices.capabilities import Capabilities
 from compressnas.errors import TargetError
+from compressnas.graph.nodes import ancestors
 from compressnas.graph.runtime import Feed, open_session
+from compressnas.graph.storage import from_bytes
 
 Runner = Callable[[Feed], list[np.ndarray]]
 Job = tuple[bytes, Feed]
@@ -41,6 +44,11 @@ def precision_of(model: ir.Model) -> str:
     if any(node.op_type.endswith(("QuantizeLinear", "QuantizeLSTM")) for node in model.graph.all_nodes()):
         return "int8"
     return "fp16" if any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values()) else "fp32"
+
+
+def _is_selected(output: ir.Value) -> bool:
+    """Rounding may change which rows such an output has, and their order. Only samples can judge it."""
+    return any(node.op_type in ("NonMaxSuppression", "NonZero", "TopK") for node in ancestors([output]))
 
 
 class Identity(BaseModel):
@@ -143,10 +151,15 @@ class Device(ABC):
         """What ships beside the ONNX file."""
         return None
 
-    def _engine_error(self, model: bytes, feed: Feed, precision: str) -> float:
-        """How far the outputs here are from the ONNX file's. An engine that is too far off must not ship."""
+    def _engine_error(self, model: bytes, feed: Feed, precision: str) -> float | None:
+        """How far the outputs here are from the ONNX file's, where any can be compared. Too far is an error."""
+        outputs = from_bytes(model).graph.outputs
+        compared = [precision == "fp32" or not _is_selected(output) for output in outputs]
+        if not any(compared):
+            return None
         expected = open_session(model, optimise=False).run(None, feed)
-        error = relative_error(self.load(model, feed)(feed), expected)
+        found = self.load(model, feed)(feed)
+        error = relative_error(list(compress(found, compared)), list(compress(expected, compared)))
         if not error <= TOLERANCES[precision]:
             raise TargetError(
                 f"The {precision} engine's outputs are {error:.0%} off the ONNX file's, so it was not kept; "

@@ -17,8 +17,11 @@ from compressnas.devices.base import relative_error
 from compressnas.devices.catalogue import missing_here
 from compressnas.devices.opening import open_device
 from compressnas.devices.openvino.agent import import_openvino
+from compressnas.execution.network import Network
 from compressnas.graph.builder import Builder, filler
 from compressnas.latency import profiling
+from compressnas.precision.calibration import calibrate
+from compressnas.precision.lower import lowered
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +51,15 @@ def test_compress_ships_files_that_keep_the_classes(digits, tmp_path):
     feed = {"image": np.load(digits / "samples.npz")["image"]}
     (ours,), (original,) = run_files(tmp_path, feed), run_here((digits / "model.onnx").read_bytes())(feed)
     assert (ours.argmax(1) == original.argmax(1)).mean() > 0.9
+
+
+def test_an_int8_detector_ships_though_rounding_changes_its_boxes():
+    proto, builder = PATTERNS["detector"]()
+    loaded = load_model(proto, builder.samples(8))
+    content = lowered(loaded.model, "int8", set(), calibrate(Network(loaded.model), [loaded.feed]), saturating=True)
+    with open_device("openvino") as device:
+        engine = device.engine(content, loaded.feed)
+    assert engine.files.keys() == {"model.xml", "model.bin"} and engine.record["precision"] == "int8"
 
 
 def test_the_profile_gives_each_layer_its_time():

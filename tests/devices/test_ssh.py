@@ -1,8 +1,11 @@
 import contextlib
 import json
+import os
+import signal
 import subprocess
 import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -137,6 +140,20 @@ with open_device({board.address()!r}) as device:
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, process_group=0, timeout=60)
     assert done.stdout == "True (3, 1)\n", done.stderr
     assert board.left_nothing()
+
+
+def test_ctrl_c_at_the_terminal_still_gives_a_model(board, digits, tmp_path):
+    line = [sys.executable, "-m", "compressnas", "compress", digits / "model.onnx", "--data", digits / "samples.npz"]
+    line += ["--speedup", "1.3", "--levers", "width", "--time-limit", "20s", "--min-fidelity", "0", "--out", tmp_path]
+    # A test runner in the background passes on that the signal is ignored.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    options = {"stderr": subprocess.PIPE, "text": True, "process_group": 0, "preexec_fn": heeding}
+    with subprocess.Popen([*line, "--target", board.address()], **options) as run:
+        assert any("Distilling" in progress for progress in run.stderr)
+        os.killpg(run.pid, signal.SIGINT)
+        assert run.wait(60) == 130
+    assert json.loads((tmp_path / "report.json").read_text())["interrupted"]
+    assert list(tmp_path.glob("*.onnx")) and board.left_nothing()
 
 
 @pytest.mark.parametrize("address", ["ssh://board", "adb://phone"])

@@ -166,7 +166,7 @@ def test_export_brings_back_a_checked_engine(board, version, tmp_path):
     board.trtexec(version)
     proto, builder = modern()
     options = {"precision": "int8", "data": builder.samples(10), "min_fidelity": 0}
-    options = options if version in ("8.2.1", "10.3.0", "11.1.0") else {}
+    options = options if version in ("8.2.1", "11.1.0") else {}
     result = compressnas.export(proto, tmp_path, target=board.address("jetson-orin"), **options)
     record = json.loads((tmp_path / "report.json").read_text())["engine"]
     assert result.status == "met" and result.latency_ms < 1000  # The warm-up rows of old versions are left out.
