@@ -51,7 +51,7 @@ def normalised(rows):
 FOUR_SCENES = {
     "copies": lambda _: FRAMES,
     "noise": lambda random: noisy(FRAMES, random),
-    "more noise": lambda random: noisy(FRAMES, random, 0.03),
+    "more noise": lambda random: noisy(FRAMES, random, 0.04),
     "noisy rows": lambda random: noisy(FRAMES, random, 0.03).reshape(200, 64),
     "bytes": lambda random: (200 * noisy(FRAMES, random) + 20).astype(np.uint8),
     "drift": lambda random: FRAMES + 0.02 * random.normal(size=(4, 50, 64)).cumsum(1).reshape(FRAMES.shape),
@@ -85,6 +85,10 @@ def test_samples_that_are_all_alike_are_one_group(shape, noise, random):
     assert not groups_of(noisy(FRAMES[:50], random, noise).reshape(50, *shape)).any()
 
 
+def test_blank_pictures_with_grain_are_one_group(random):
+    assert not groups_of(noisy(np.full((50, 3, 16, 16), 0.5), random)).any()
+
+
 def glyphs(random, classes):
     patterns = random.integers(2, size=(classes, 1, 8, 8))[random.integers(classes, size=600)]
     return noisy(patterns * random.uniform(0.5, 1.5, (600, 1, 1, 1)), random, 0.1)
@@ -93,6 +97,12 @@ def glyphs(random, classes):
 def letterboxed(_):
     photos = (Image.fromarray(np.uint8(255 * patch.transpose(1, 2, 0))) for patch in photo_patches()[:20])
     return np.stack([ImageOps.pad(photo, (64, 256), color=(114, 114, 114)) for photo in photos]) / 255
+
+
+def stripes(random):
+    angles = random.integers(4, size=(64, 1, 1, 1)) * np.pi / 4 + random.normal(0, 0.08, (64, 1, 1, 1))
+    across = np.arange(64) * np.cos(angles) + np.arange(64)[:, None] * np.sin(angles)
+    return noisy(np.sin(0.8 * across + random.uniform(0, 7, (64, 1, 1, 1))), random, 0.1)
 
 
 INDEPENDENT = {
@@ -104,6 +114,7 @@ INDEPENDENT = {
     "padded tokens": lambda random: (
         random.integers(1, 999, (300, 64)) * (np.arange(64) < random.integers(4, 12, (300, 1)))
     ),
+    "frames with a little context": lambda random: windows(random.normal(size=(1, 30_000)), 576, 512),
     "few tokens": lambda random: random.integers(4, size=(600, 16)),
     "a table in many units": lambda _: load_breast_cancer().data,
     "features with one large offset": lambda random: random.normal(size=(300, 49, 10)) - 90 * np.eye(10)[0],
@@ -116,6 +127,10 @@ INDEPENDENT = {
 def test_independent_samples_stay_apart(kind, random):
     samples = INDEPENDENT[kind](random)
     assert len(set(groups_of(samples))) > 0.995 * len(samples)
+
+
+def test_stripes_at_other_angles_are_no_shifted_copies(random):
+    assert len(set(groups_of(stripes(random)))) > 0.85 * 64
 
 
 def test_members_of_a_class_are_no_copies(random):

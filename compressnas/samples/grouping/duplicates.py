@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,8 +16,9 @@ MAX_ROUNDS = 10
 MAX_SCENE_CHECKS = 500  # In a round, beyond which more are made only while they find something.
 LEAST_CLUSTER = 16
 CHAIN_REACH = 2  # This and the next two are in units of the distance of a copy.
-CLUSTER_REACHES = (3, 6, 12, 24)
-CLUSTER_WIDTH = 12
+CLUSTER_REACHES = (3, 6, 12, 18)
+CLUSTER_WIDTH = 15
+CLUSTER_GAP = 2.5  # To the nearest other sample, in units of the cluster's width.
 DRIFT_LAG = 4
 DRIFT_WINDOW = 15
 
@@ -172,7 +172,7 @@ def _join_alike(sketches: Sketches, groups: np.ndarray) -> np.ndarray:
 
 
 def _tight_clusters(sketches: Sketches, descriptor: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """Many samples that are nearly copies: a long chain, or a cluster that stands apart and is little but noise."""
+    """Many samples that are nearly copies: a long chain, or a cluster that is narrow and stands well apart."""
     random = np.random.default_rng(0)
     links, lengths = [], []
 
@@ -186,11 +186,13 @@ def _tight_clusters(sketches: Sketches, descriptor: np.ndarray, limits: np.ndarr
     found, length = np.concatenate(links), np.concatenate(lengths)
     chains, *levels = (_joined(singles, found[length < reach]) for reach in (CHAIN_REACH, *CLUSTER_REACHES))
     pairs = [found[(length < CHAIN_REACH) & (np.bincount(chains)[chains[found[:, 0]]] >= LEAST_CLUSTER)]]
-    for clusters, wider in pairwise(levels):
+    for clusters in levels:
+        gaps = np.full(len(limits), np.inf)
+        outward = clusters[found[:, 0]] != clusters[found[:, 1]]
+        np.minimum.at(gaps, clusters[found[outward]], length[outward, None])
         for cluster in np.flatnonzero(np.bincount(clusters) >= LEAST_CLUSTER):
             members = np.flatnonzero(clusters == cluster)
-            around = np.flatnonzero(wider == wider[members[0]])
-            width = 2 * sketches.rows[around[:: 1 + len(around) // CHUNK]].var(0).mean()
-            if len(around) < 1.1 * len(members) and width < CLUSTER_WIDTH * np.median(limits[members]):
-                pairs.append(np.stack([around[1:], around[:-1]], 1))
+            width = 2 * sketches.rows[members[:: 1 + len(members) // CHUNK]].var(0).mean() / np.median(limits[members])
+            if width < min(CLUSTER_WIDTH, gaps[cluster] / CLUSTER_GAP):
+                pairs.append(np.stack([members[1:], members[:-1]], 1))
     return np.concatenate(pairs)

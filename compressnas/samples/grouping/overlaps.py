@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 LEAST_LENGTH = 10
 PROBED = 100
 LEAST_OVERLAPPING_SHARE = 0.1  # Prose repeats its phrases, so a few windows overlap by chance.
+LEAST_OVERLAP = 0.2  # Less is context that a frame carries over, as many streaming models ask.
 MAX_TRIES = 4
 NO_PAIRS = np.zeros((0, 2), int)
 _MULTIPLIERS = np.random.default_rng(0).integers(2**62, size=16)
@@ -68,6 +69,7 @@ class Overlaps:
         if len(line) <= self._beginnings.shape[1]:
             return None
         inside = self._hashes(sliding_window_view(line[1:], self._beginnings.shape[1]))
+        inside = inside[: int((1 - LEAST_OVERLAP) * array.shape[self._axis])]
         firsts, lasts = np.searchsorted(hashes, inside), np.searchsorted(hashes, inside, "right")
         for offset in np.flatnonzero((lasts > firsts) & (inside != 0))[:MAX_TRIES]:
             for other in order[firsts[offset] : lasts[offset]][:MAX_TRIES].tolist():

@@ -16,6 +16,8 @@ DESCRIPTOR_SIZE = 64
 COPY_SHARE = 0.006
 LARGE_COPY_SHARE = 0.03  # Large pictures of different things are never this close, but one moved by a few pixels is.
 MOVED_SHARE = 0.2  # Of the edges of a large picture, what a shift and a change of light may leave unexplained.
+BLANK_GRAIN = 0.05  # Of a blank picture's level.
+LEAST_FREQUENCIES = 30
 MAX_SPREAD_RATIO = 20
 EDGE_TOLERANCE = 0.06
 SHARED_EDGES = 0.58
@@ -84,16 +86,24 @@ class Sketches:
         rows = self.rows[indices]
         contrast = np.minimum(2 * rows.var(1), self.typical_distance)
         if self.are_pictures:
-            detail = self.values[indices] - self.values[indices].mean(2, keepdims=True)
-            detail = 2 * (detail - detail.mean(3, keepdims=True)).var((1, 2, 3))
-            contrast = np.minimum(contrast, 3 * detail)
-            return np.maximum(COPY_SHARE * contrast, (LARGE_COPY_SHARE if self._large else COPY_SHARE) * detail)
+            return self._picture_copy_distances(self.values[indices], contrast)
         spreads = rows.std(0)
         if spreads.max() < 2 * spreads.min():  # One signal under even noise, where a table's columns would differ.
             contrast = 2 * rows.var(1)
         # Samples of few values come close by chance, the more so the more there are.
         by_chance = (1e-3 / len(self.rows)) ** (2 / rows.shape[1])
         return min(COPY_SHARE, by_chance) * contrast
+
+    def _picture_copy_distances(self, pictures: np.ndarray, contrast: np.ndarray) -> np.ndarray:
+        detail = pictures - pictures.mean(2, keepdims=True)
+        detail = 2 * (detail - detail.mean(3, keepdims=True)).var((1, 2, 3))
+        detail_share = LARGE_COPY_SHARE if self._large else COPY_SHARE
+        distances = np.maximum(COPY_SHARE * np.minimum(contrast, 3 * detail), detail_share * detail)
+        # A blank picture has only faint grain, in which a cell says nothing about the next.
+        variance = pictures.var((2, 3)).mean(1)
+        faint = variance < BLANK_GRAIN**2 * (pictures.mean((2, 3)) ** 2).mean(1)
+        grainy = np.diff(pictures).var((1, 2, 3)) > 1.2 * variance
+        return np.where(faint & grainy, 4 * variance, distances)
 
     def descriptors(self, random: np.random.Generator) -> list[np.ndarray]:
         """Short rows that are close where samples may be alike: as they are, and whatever their light and position."""
@@ -166,7 +176,16 @@ def _slightly_moved(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     energy = (causes[0] ** 2).sum(1)
     # Smooth pictures have few degrees of freedom, so different ones fit each other better.
     roughness = (causes[0] ** 2).mean(1) / (mean.var((2, 3)).mean(1) + 1e-12)
-    return (unexplained < np.minimum(MOVED_SHARE, roughness / 2) * energy) & ((difference**2).sum(1) < energy)
+    explained = unexplained < np.minimum(MOVED_SHARE, roughness / 2) * energy
+    return explained & ((difference**2).sum(1) < energy) & _are_varied(mean)
+
+
+def _are_varied(pictures: np.ndarray) -> np.ndarray:
+    """Whether pictures have detail at many frequencies. Stripes and blurs fit their like after some shift."""
+    grey = pictures.mean(1)
+    edges = np.diff(grey, axis=1)[:, :, 1:], np.diff(grey, axis=2)[:, 1:]
+    power = (np.abs(np.fft.rfft2(edges)) ** 2).sum(0).reshape(len(pictures), -1)
+    return power.sum(1) ** 2 > LEAST_FREQUENCIES * (power**2).sum(1)
 
 
 def _aligned(pictures: np.ndarray, wanted: np.ndarray) -> np.ndarray:
