@@ -1,6 +1,7 @@
 """The run loop. It keeps no activations: callers own a dictionary of values and advance it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ from compressnas.graph.runtime import Feed, fragment, open_session
 # Sizes and whatever follows from them alone stay in NumPy, so they never wait for a GPU or confuse an exporter.
 Values = dict[str, Any]
 Hook = Callable[[Callable[..., Any], list[Any]], Any]  # Called with a node's function and arguments, in its place.
+
+_DIGESTS = " digests"  # Among the values of a run with repeatable noise.
 
 
 def to_tensor(value: Any, device: torch.device | None = None) -> Tensor:
@@ -48,10 +51,17 @@ class Step:
 class Network(nn.Module):
     """A network runs an ONNX graph in torch, and computes `outputs`, by default the model's.
 
-    With `baked_batch`, it takes larger batches than the model does.
+    With `baked_batch`, it takes larger batches than the model does. With `repeatable_noise`, what a random node draws
+    for a sample follows from the node's name and the sample's first input, so a student meets its teacher's noise.
     """
 
-    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, baked_batch: int | None = None) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        outputs: Sequence[str] | None = None,
+        baked_batch: int | None = None,
+        repeatable_noise: bool = False,
+    ) -> None:
         super().__init__()
         self.model = model
         self.input_names = [value.name for value in model.graph.inputs if value.const_value is None]
@@ -60,6 +70,7 @@ class Network(nn.Module):
         needed = nodes.ancestors(value for node in model.graph for value in node.outputs if value.name in wanted)
         self.steps = [self._compile(node, baked_batch) for node in model.graph if node in needed]
         self.position = {name: index for index, step in enumerate(self.steps) for name in step.outputs}
+        self._seeded = repeatable_noise and any(node.op_type in nodes.RANDOM for node in needed)
         self._half = any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values())
 
         self.weights = nn.ParameterList()
@@ -130,6 +141,8 @@ class Network(nn.Module):
         hooks: Mapping[str, Hook] | None = None,
     ) -> Values:
         """Run some steps on `values`, in place, dropping each value after its last use unless it is kept."""
+        if self._seeded and start == 0:
+            values[_DIGESTS] = noise.sample_digests(values[self.input_names[0]])
         for step in self.steps[start:stop]:
             results = self._run(step, values, hooks.get(step.node.name) if hooks else None)
             values.update(zip(step.outputs, results if isinstance(results, tuple | list) else [results], strict=False))
@@ -162,6 +175,11 @@ class Network(nn.Module):
             return np.array([int(size) for size in operands[0].shape[span]], np.int64)  # type: ignore[union-attr]
         tensor = next((operand for operand in operands if isinstance(operand, Tensor)), None)
         numeric = all(operand is None or _is_numeric(operand) for operand in operands)
+        if step.function is not None and step.node.op_type in nodes.RANDOM:
+            seeds = noise.seeds_for(step.node.name, values[_DIGESTS]) if self._seeded else None
+            with suppress(Unsupported):
+                return step.function(*(to_tensor(x, self.device) for x in operands), seeds=seeds).to(self.device)
+            step.function = None
         if step.function is not None and tensor is not None and numeric:
             arguments = [
                 x if x is None else x.tolist() if index in step.python_inputs else self._placed(name, x, tensor.device)

@@ -1,29 +1,79 @@
-"""Random operators. They read only their input's shape, so gradients pass around them."""
+"""Random operators. They read only their input's shape, so gradients pass around them.
 
+Each draws from torch's global generator, unless it is given `seeds`: one for each sample of the batch.
+"""
+
+import zlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from compressnas.execution.registry import operator, require
 from compressnas.execution.shaping import TORCH_TYPES
 
-
-def _element_type(x: Tensor, dtype: int | None) -> torch.dtype:
-    require(dtype is None or dtype in TORCH_TYPES)
-    return x.dtype if dtype is None else TORCH_TYPES[dtype]
+Seeds = Sequence[int] | None
 
 
-@operator("RandomNormalLike")
-def normal_like(x: Tensor, dtype: int | None = None, mean: float = 0, scale: float = 1, seed: float = 0) -> Tensor:
-    return mean + scale * torch.randn(x.shape, dtype=_element_type(x, dtype), device=x.device)
+def sample_digests(batch: Tensor) -> np.ndarray:
+    """A number for each sample along the first axis, which depends on nothing but its elements."""
+    rows = np.atleast_1d(batch.detach().float().cpu().numpy())
+    return np.array([zlib.crc32(row.tobytes()) for row in rows], np.int64)
 
 
-@operator("RandomUniformLike")
-def uniform_like(x: Tensor, dtype: int | None = None, low: float = 0, high: float = 1, seed: float = 0) -> Tensor:
-    return low + (high - low) * torch.rand(x.shape, dtype=_element_type(x, dtype), device=x.device)
+def seeds_for(node: str, digests: np.ndarray) -> list[int]:
+    return [zlib.crc32(node.encode(), digest) for digest in digests.tolist()]
+
+
+def _draw(sampler: Callable[..., Tensor], shape: Sequence[int], seeds: Seeds, like: Tensor | None = None) -> Tensor:
+    device = None if like is None else like.device
+    if not seeds:
+        return sampler(tuple(shape), device=device)
+    if len(shape) and shape[0] == len(seeds):
+        rows = [sampler(tuple(shape[1:]), generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        return torch.stack(rows).to(device)
+    # The batch shares this draw, or lies along another axis.
+    return sampler(tuple(shape), generator=torch.Generator().manual_seed(sum(seeds))).to(device)
+
+
+def _typed(drawn: Tensor, dtype: int | None, like: Tensor | None = None) -> Tensor:
+    if dtype is None:
+        return drawn if like is None else drawn.to(like.dtype)
+    require(dtype in TORCH_TYPES)
+    return drawn.to(TORCH_TYPES[dtype])
+
+
+@operator("RandomNormal", "RandomNormalLike")
+def normal(
+    like: Tensor | None = None,
+    shape: Sequence[int] = (),
+    dtype: int | None = None,
+    mean: float = 0,
+    scale: float = 1,
+    seed: float = 0,
+    seeds: Seeds = None,
+) -> Tensor:
+    drawn = _draw(torch.randn, shape if like is None else like.shape, seeds, like)
+    return _typed(mean + scale * drawn, dtype, like)
+
+
+@operator("RandomUniform", "RandomUniformLike")
+def uniform(
+    like: Tensor | None = None,
+    shape: Sequence[int] = (),
+    dtype: int | None = None,
+    low: float = 0,
+    high: float = 1,
+    seed: float = 0,
+    seeds: Seeds = None,
+) -> Tensor:
+    drawn = _draw(torch.rand, shape if like is None else like.shape, seeds, like)
+    return _typed(low + (high - low) * drawn, dtype, like)
 
 
 @operator("Bernoulli")
-def bernoulli(chance: Tensor, dtype: int | None = None, seed: float = 0) -> Tensor:
+def bernoulli(chance: Tensor, dtype: int | None = None, seed: float = 0, seeds: Seeds = None) -> Tensor:
     """The gradient is that of the mean, so the layers that set the chances still learn."""
-    drawn = (torch.rand_like(chance) < chance).to(chance.dtype)
-    return (drawn + (chance - chance.detach())).to(_element_type(chance, dtype))
+    drawn = _draw(torch.rand, chance.shape, seeds, chance) < chance
+    return _typed(drawn + (chance - chance.detach()), dtype, chance)

@@ -114,7 +114,7 @@ class Teacher:
     def executor(self, model: ir.Model, extra: Sequence[str] = ()) -> Network:
         """The original or a variant of it, computing the matched values and any extra ones."""
         outputs = [*(value.name for value in self._matched), *extra]
-        return Network(model, outputs, self.relaxed_batch).to(self.device)
+        return Network(model, outputs, self.relaxed_batch, repeatable_noise=True).to(self.device)
 
     @property
     def relaxed_batch(self) -> int | None:

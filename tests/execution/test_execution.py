@@ -66,12 +66,16 @@ def test_onnx_node_tests(op_type):
     [
         ("RandomNormalLike", {"mean": 2.0, "scale": 3.0}, 2, 3),
         ("RandomUniformLike", {"low": 1.0, "high": 4.0}, 2.5, 0.75**0.5),
+        ("RandomNormal", {"shape": [20_000], "scale": 2.0, "mean": 3.0}, 3, 2),
+        ("RandomUniform", {"shape": [20_000]}, 0.5, 12**-0.5),
         ("Bernoulli", {}, 0.2, 0.4),
     ],
 )
 def test_random_operators_draw_from_their_distribution(op_type, attributes, mean, deviation):
     b = Builder()
-    network = Network(ir.from_proto(b.model(y=getattr(b, op_type)(b.input("x", [20_000]), **attributes))))
+    x = b.input("x", [20_000])
+    draw = getattr(b, op_type)
+    network = Network(ir.from_proto(b.model(y=draw(**attributes) if "shape" in attributes else draw(x, **attributes))))
     torch.manual_seed(0)
     drawn = network(torch.full([20_000], 0.2))
     assert network.steps[0].function is not None

@@ -111,6 +111,26 @@ def test_noise_stays_random(name):
     assert in_runtime > 0.01 and in_torch == pytest.approx(in_runtime, rel=0.2)
 
 
+@pytest.mark.parametrize("name", NOISY)
+def test_repeatable_noise_follows_the_sample_through_any_network(name, random):
+    model = loaded(name).model
+    first, second = ({"image": random.normal(size=(1, 3, 16, 16)).astype(np.float32)} for _ in range(2))
+    whole, stepping = (Network(nodes.copy(model), repeatable_noise=True) for _ in range(2))
+    values = stepping.start(first)
+    for index in range(len(stepping.steps)):
+        stepping.advance(values, index, index + 1)
+    assert torch.equal(values["out"], whole.run(first)["out"])
+    drawn = [step.outputs[0] for step in whole.steps if step.node.op_type in nodes.RANDOM]
+    assert drawn and not any(torch.equal(*(whole.run(x, drawn)[value] for x in (first, second))) for value in drawn)
+
+
+def test_repeatable_noise_is_the_same_in_any_batch(random):
+    network = Network(loaded("random_noise").model, repeatable_noise=True)
+    images = torch.from_numpy(random.normal(size=(3, 3, 16, 16)).astype(np.float32))
+    together = network(images.contiguous(memory_format=torch.channels_last))
+    torch.testing.assert_close(together, torch.cat([network(image) for image in images.split(1)]))
+
+
 def test_an_output_built_from_shapes_is_a_tensor_at_any_size():
     values = Network(loaded("anchors_from_shapes").model).run({"image": np.zeros((2, 3, 4, 6), np.float32)})
     assert torch.equal(values["anchors"], torch.tensor([[0.5, 1.5, 2.5]] * 2))
