@@ -13,8 +13,8 @@ from compressnas.training.teacher import Teacher
 STEPS = {"convolution": 8, "matrix": 8}
 
 
-def planned(proto, data, levers, precision="int8"):
-    loaded = load_model(proto, data)
+def planned(proto, data, levers, precision="int8", outputs=None):
+    loaded = load_model(proto, data, outputs=outputs)
     return loaded, Teacher(loaded, torch.device("cpu")), Plans(loaded, levers, Hardware(STEPS, precision))
 
 

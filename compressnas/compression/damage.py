@@ -104,7 +104,8 @@ class _Analysis:
         for lever in running:  # Here a cheaper level can be better: a size may round up to the same last feature map.
             with plans.guarding(lever.name, "pricing"):
                 table[plans.span(lever.name)] = 0
-                self._add(table, lever, lever.price_by_running(self._teacher, RUNNING_SHARE * seconds / len(running)))
+                share = RUNNING_SHARE / len(running)
+                self._add(table, lever, lever.price_by_running(self._teacher, share * seconds, findings))
         for lever in plans.levers:
             with plans.guarding(lever.name, "building"):
                 _check_boldest(plans, lever, findings)
@@ -117,7 +118,7 @@ def _check_boldest(plans: Plans, lever: Lever, findings: Findings) -> None:
     span = plans.span(lever.name)
     plan[span] = plans.everything.last[span]
     session = open_session(plans.skeleton(plan, findings), optimise=False)
-    for feed in (plans.loaded.feed,):
+    for feed in (plans.loaded.feed, *plans.loaded.resized_feeds):
         session.run(None, feed)
 
 
@@ -136,7 +137,7 @@ def _key(plans: Plans, teacher: Teacher, seed: int) -> str:
     choices = [(choice.name, choice.levels) for choice in plans.choices]
     levers = [(lever.name, plans.span(lever.name)) for lever in plans.levers]
     samples = teacher.samples.key, np.asarray(teacher.samples.fit).tolist()
-    kinds = [(head.value, head.class_axis) for head in teacher.heads]
+    kinds = [(head.value, head.kind, head.class_axis) for head in teacher.heads]
     return content_key("analysis", version("compressnas"), plans.loaded.key, samples, kinds, seed, levers, choices)
 
 

@@ -38,6 +38,9 @@ class Original(Protocol):
     @property
     def coupling(self) -> Coupling: ...
 
+    @property
+    def resized_feeds(self) -> Sequence[Feed]: ...
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -101,8 +104,8 @@ class Lever:
         """Summed over the probe's samples."""
         return [np.zeros(len(choice.levels)) for choice in self.choices]
 
-    def price_by_running(self, teacher: Teacher, seconds: float) -> Damage:
-        """A mean over the samples that there was time for."""
+    def price_by_running(self, teacher: Teacher, seconds: float, findings: Findings) -> Damage:
+        """A mean over the samples that there was time for. What it learns on the way goes into `findings`."""
         raise NotImplementedError
 
     def apply(self, student: Student, amounts: Sequence[int], findings: Findings | None) -> None:

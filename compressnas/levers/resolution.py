@@ -1,27 +1,37 @@
-"""Resolution: a Resize after the input, where the outputs keep their shapes."""
+"""Resolution: the learned layers run on a smaller image, and the outputs keep their shapes and meanings."""
 
-import time
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
 from compressnas.errors import is_out_of_memory
 from compressnas.graph import nodes
-from compressnas.graph.runtime import RUNTIME_ERRORS, Trace, trace
+from compressnas.graph.runtime import RUNTIME_ERRORS, Trace, fragment, open_session, trace
+from compressnas.graph.structure import learned_outputs
 from compressnas.latency.layers import layers_of
 from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
 from compressnas.levers.effects import Rescale
-from compressnas.quality.heads import SCALES
+from compressnas.levers.map_units import convert, find_units
+from compressnas.levers.resizing import POOLS, DecoderResizer, MapResizer, Resizer
+from compressnas.levers.running import divergences
 from compressnas.recovery.student import Student
 from compressnas.training.augment import image_input
 from compressnas.training.teacher import Teacher
 
 SHARES = (13 / 14, 12 / 14, 11 / 14, 10 / 14, 9 / 14, 8 / 14, 7 / 14)
-NODE = "input.resize"
-MIN_SAMPLES, MAX_SAMPLES = 16, 512
-UNUSABLE = 1e9
+
+
+def _windows_fit(model: ir.Model, seen: Trace) -> bool:
+    """ONNX Runtime pools over a window larger than its padded map, and other runtimes refuse to."""
+    for node in model.graph:
+        if node.op_type in POOLS and not nodes.attribute(node, "auto_pad", "").startswith("SAME"):
+            window = nodes.attribute(node, "kernel_shape")
+            padding = np.reshape(nodes.attribute(node, "pads", [0] * 2 * len(window)), (2, -1)).sum(0)
+            if (padding + seen.shape(node.inputs[0])[2:] < window).any():
+                return False
+    return True
 
 
 class Resolution(Lever):
@@ -32,69 +42,76 @@ class Resolution(Lever):
     priced_by_running = True
 
     def __init__(self, original: Original, hardware: Hardware) -> None:
-        model, seen, interface, feed = original.model, original.seen, original.interface, original.feed
+        self._original = original
         self.choices = []
-        self._resized: list[tuple[ir.Model, Trace]] = []  # For each level after the first.
-        image = image_input(interface, seen.shapes)
-        if image is None or nodes.opset(model.graph) < 11:
+        image = image_input(original.interface, original.seen.shapes)
+        if image is None or nodes.opset(original.model.graph) < 11:
             return
-        self._input, self._axes = image
-        self._sides = np.array([seen.shapes[self._input][axis] for axis in self._axes])
-        side = int(self._sides.min())
-        self._grain = 16 if side >= 128 else 4
-        sides = []
-        for smaller in dict.fromkeys(round(side * share / self._grain) * self._grain for share in SHARES):
-            variant = nodes.copy(model)
-            if not 0 < smaller < side:
+        self._outputs = learned_outputs(original.model, original.seen)
+        decoding = DecoderResizer(original, *image)
+        # A decoder may well run on a smaller image as it is, but its boxes would then be in that image's pixels.
+        resizers = [decoding] if decoding.applies else [Resizer(original, *image), MapResizer(original, *image)]
+        for self._resizer in filter(lambda resizer: resizer.applies, resizers):
+            self._levels = self._working_levels()
+            if self._levels:
+                self.choices = [Choice(image[0], (self._resizer.side, *self._levels), searched_alone=True)]
+                return
+
+    def _working_levels(self) -> dict[int, tuple[ir.Model, Trace]]:
+        full, grain = self._resizer.side, self._resizer.grain
+        levels = {}
+        for side in dict.fromkeys(round(full * share / grain) * grain for share in SHARES):
+            if not 0 < side < full:
                 continue
-            self._resize(variant, smaller)
+            model = nodes.copy(self._original.model)
             try:
-                shapes = trace(variant, feed)
-            except RUNTIME_ERRORS:  # The size is written into the model, or this one does not divide evenly.
-                continue
-            if all(shapes.shapes.get(name) == seen.shapes.get(name) for name in interface.outputs):
-                sides.append(smaller)
-                self._resized.append((variant, shapes))
-        self.choices = [Choice(self._input, (side, *sides), searched_alone=True)] if sides else []
+                self._resizer.apply(model, side)
+                seen = trace(model, self._original.feed)
+                kept = all(seen.shapes.get(name) == self._original.seen.shapes[name] for name in self._outputs)
+                if kept and _windows_fit(model, seen) and self._shapes_at_other_sizes(model) == self._expected_shapes:
+                    levels[side] = model, seen
+            except RUNTIME_ERRORS as error:  # The size is written into the model, or this one does not divide evenly.
+                if is_out_of_memory(error):
+                    raise
+        return levels
+
+    def _shapes_at_other_sizes(self, model: ir.Model) -> list[tuple[int, ...]]:
+        if not self._original.resized_feeds or not self._resizer.dynamic_axes:
+            return []
+        session = open_session(fragment(model, list(model.graph), self._original.feed, self._outputs))
+        return [array.shape for feed in self._original.resized_feeds for array in session.run(None, feed)]
+
+    @cached_property
+    def _expected_shapes(self) -> list[tuple[int, ...]]:
+        return self._shapes_at_other_sizes(self._original.model)
 
     def effects(self) -> list[Rescale]:
-        return [Rescale(0, [layers_of(model, seen) for model, seen in self._resized])]
+        return [Rescale(0, [layers_of(model, seen) for model, seen in self._levels.values()])]
 
     def variant(self, number: int, spread: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        return np.array([number * 3 % len(self.choices[0].levels)])
+        count = len(self.choices[0].levels)
+        return np.array([number * (3 if count % 3 else 1) % count])
 
-    @torch.no_grad()
-    def price_by_running(self, teacher: Teacher, seconds: float) -> Damage:
-        networks = [teacher.executor(model) for model, _ in self._resized]
-        total = np.zeros((len(networks), len(teacher.heads), len(SCALES)))
-        start, count = time.monotonic(), 0
-        for batch in teacher.batches(teacher.samples.fit[:MAX_SAMPLES]):
-            original = teacher.network.run(batch.feed)
-            for level, network in enumerate(networks):
-                try:
-                    total[level] += teacher.by_scale(network.run(batch.feed), original).numpy() * len(batch.indices)
-                except RuntimeError as error:
-                    if is_out_of_memory(error):
-                        raise
-                    total[level] = UNUSABLE  # It does not run at the size of some sample.
-            count += len(batch.indices)
-            if count >= MIN_SAMPLES and time.monotonic() - start > seconds:
-                break
-        return [np.append(0, total.min(axis=2).sum(axis=1) / count)]
+    def price_by_running(self, teacher: Teacher, seconds: float, findings: Findings) -> Damage:
+        resizer = self._resizer
+        if resizer.resized_maps:
+            side = list(self._levels)[len(self._levels) // 2]
+            units = find_units(self._levels[side][0], resizer.side / side, resizer.resized_maps, teacher)
+            findings |= {f"resolution/{index}": found for index, found in enumerate(units)}
+        models = [nodes.copy(self._original.model) for _ in self._levels]
+        for model, side in zip(models, self._levels, strict=True):
+            self._resize(model, side, findings)
+        return [np.append(0, divergences(models, teacher, seconds))]
 
-    def _resize(self, model: ir.Model, side: int) -> None:
-        source = next(value for value in model.graph.inputs if value.name == self._input)
-        uses = [use for use in source.uses() if use.node.op_type != "Shape"]  # A decoder still wants the full size.
-        sides = np.round(self._sides * side / self._sides.min() / self._grain) * self._grain
-        scales = np.ones(4, np.float32)
-        scales[list(self._axes)] = (sides + 0.01) / self._sides  # The size is rounded down.
-        region = None if nodes.opset(model.graph) >= 13 else np.zeros(0, np.float32)
-        smaller = nodes.insert(model.graph[0], "Resize", [source, region, scales], NODE, mode="linear")
-        for node, index in uses:
-            node.replace_input_with(index, smaller)
+    def _resize(self, model: ir.Model, side: int, findings: Findings | None) -> None:
+        values = {value.name: value for node in model.graph for value in node.outputs}
+        for index, name in enumerate(self._resizer.resized_maps):
+            if findings is not None and name in values:
+                convert(values[name], findings[f"resolution/{index}"], self._resizer.side / side)
+        self._resizer.apply(model, side)
 
     def apply(self, student: Student, amounts: Sequence[int], findings: Findings | None) -> None:
-        if amounts[0] != self.choices[0].levels[0]:
-            self._resize(student.model, amounts[0])
-            # The refit follows the original at the same size. Chasing its full-size features does more harm than good.
-            self._resize(student.guide, amounts[0])
+        self._resize(student.model, amounts[0], findings)
+        # The refit follows the original at the same size. Chasing its full-size features does more harm than good.
+        self._resize(student.guide, amounts[0], findings)
+        student.follows_guide = self._resizer.moves_rows

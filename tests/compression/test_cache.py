@@ -19,15 +19,15 @@ def test_a_cache_folder_is_trimmed_oldest_first(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
 
 
-def test_an_analysis_serves_again_only_for_the_same_model_samples_and_split(tmp_path, monkeypatch):
+def test_an_analysis_serves_again_only_for_the_same_model_samples_split_and_kinds(tmp_path, monkeypatch):
     monkeypatch.setenv("COMPRESSNAS_CACHE", str(tmp_path))
     proto, builder = PATTERNS["resnet"]()
     data = builder.samples(16)
     passes = Mock(wraps=damage.probes)
     monkeypatch.setattr(damage, "probes", passes)
 
-    def analyses_so_far(fit=slice(None)):
-        _, teacher, plans = planned(proto, data, ["depth"])
+    def analyses_so_far(fit=slice(None), outputs="regression"):
+        _, teacher, plans = planned(proto, data, ["depth"], outputs=outputs)
         teacher.samples.fit = teacher.samples.fit[fit]
         analysed(plans, teacher)
         return passes.call_count
@@ -39,3 +39,4 @@ def test_an_analysis_serves_again_only_for_the_same_model_samples_and_split(tmp_
     weight.CopyFrom(onnx.numpy_helper.from_array(2 * onnx.numpy_helper.to_array(weight), weight.name))
     assert analyses_so_far() == 3
     assert analyses_so_far(fit=slice(2, None)) == 4
+    assert analyses_so_far(outputs="embedding") == 5

@@ -69,8 +69,10 @@ def test_moves_made_together_give_what_each_gives_alone(case, random):
 
 def test_all_levers_at_once_keep_the_interface_and_recovery_gains(name, case):
     loaded, teacher, plans, findings = case
-    plan = at_share(plans, 0.3, "width", "rank", "precision")
-    plan[plans.span("depth")[:1] + plans.span("resolution")] = 1
+    plan = at_share(plans, 0.3, "width", "rank", "activation", "precision")
+    plan[plans.span("depth")[:1]] = 1
+    # The samples are noise, whose details no recovery can bring back to a dense output.
+    plan[plans.span("resolution")] = all(x.ndim < 3 for x in loaded.run(loaded.feed))
     student, augmenter = plans.student(plan, findings), Augmenter(teacher, 0)
     cut = divergence(teacher, student)
     Refit(student, teacher, augmenter, 0).run(60)
