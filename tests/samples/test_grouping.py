@@ -118,6 +118,7 @@ INDEPENDENT = {
     "few tokens": lambda random: random.integers(4, size=(600, 16)),
     "a table in many units": lambda _: load_breast_cancer().data,
     "features with one large offset": lambda random: random.normal(size=(300, 49, 10)) - 90 * np.eye(10)[0],
+    "a table with one wide column": lambda random: random.normal(size=(600, 5)) * [100, 1, 1, 1, 1],
     "noise": lambda random: random.normal(size=(300, 3, 8, 8)),
     "noise in two dimensions": lambda random: random.normal(size=(600, 2)),
 }
@@ -131,6 +132,11 @@ def test_independent_samples_stay_apart(kind, random):
 
 def test_stripes_at_other_angles_are_no_shifted_copies(random):
     assert len(set(groups_of(stripes(random)))) > 0.85 * 64
+
+
+def test_rows_that_one_cause_decides_are_not_chained_together(random):
+    rows = random.uniform(size=(600, 1)) * random.normal(size=64) + random.normal(size=64)
+    assert len(set(groups_of(rows))) > 0.9 * 600
 
 
 def test_members_of_a_class_are_no_copies(random):

@@ -19,6 +19,7 @@ CHAIN_REACH = 2  # This and the next two are in units of the distance of a copy.
 CLUSTER_REACHES = (3, 6, 12, 18)
 CLUSTER_WIDTH = 15
 CLUSTER_GAP = 2.5  # To the nearest other sample, in units of the cluster's width.
+CONTINUUM_SHARE = 0.25  # Of the distance between any two samples.
 DRIFT_LAG = 4
 DRIFT_WINDOW = 15
 
@@ -168,7 +169,19 @@ def _join_alike(sketches: Sketches, groups: np.ndarray) -> np.ndarray:
             found += [_same_scenes(sketches, pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]]) for pairs in candidates]
         return np.concatenate(found)
 
-    return _grown(_joined(groups, _tight_clusters(sketches, descriptors[0], limits)), copies)
+    joined = _grown(_joined(groups, _tight_clusters(sketches, descriptors[0], limits)), copies)
+    return joined if sketches.are_pictures else _without_continua(sketches, joined, groups, limits)
+
+
+def _without_continua(sketches: Sketches, joined: np.ndarray, before: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Rows that few causes decide lie densely, and chain up across their whole range. Such groups are undone."""
+    groups = joined.copy()
+    for group in np.flatnonzero(np.bincount(joined) >= LEAST_CLUSTER):
+        members = np.flatnonzero(joined == group)
+        widest = max(CONTINUUM_SHARE * sketches.typical_distance, CLUSTER_WIDTH * np.median(limits[members]))
+        if sketches.width(members) > widest:
+            groups[members] = len(groups) + before[members]
+    return renumbered(groups)
 
 
 def _tight_clusters(sketches: Sketches, descriptor: np.ndarray, limits: np.ndarray) -> np.ndarray:
@@ -192,7 +205,7 @@ def _tight_clusters(sketches: Sketches, descriptor: np.ndarray, limits: np.ndarr
         np.minimum.at(gaps, clusters[found[outward]], length[outward, None])
         for cluster in np.flatnonzero(np.bincount(clusters) >= LEAST_CLUSTER):
             members = np.flatnonzero(clusters == cluster)
-            width = 2 * sketches.rows[members[:: 1 + len(members) // CHUNK]].var(0).mean() / np.median(limits[members])
+            width = sketches.width(members) / np.median(limits[members])
             if width < min(CLUSTER_WIDTH, gaps[cluster] / CLUSTER_GAP):
                 pairs.append(np.stack([members[1:], members[:-1]], 1))
     return np.concatenate(pairs)

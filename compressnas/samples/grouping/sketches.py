@@ -17,10 +17,11 @@ COPY_SHARE = 0.006
 LARGE_COPY_SHARE = 0.03  # Large pictures of different things are never this close, but one moved by a few pixels is.
 MOVED_SHARE = 0.2  # Of the edges of a large picture, what a shift and a change of light may leave unexplained.
 BLANK_GRAIN = 0.05  # Of a blank picture's level.
-LEAST_FREQUENCIES = 30
-MAX_SPREAD_RATIO = 20
-EDGE_TOLERANCE = 0.06
-SHARED_EDGES = 0.58
+LEAST_FREQUENCIES = 30  # In a picture whose likeness to another after a shift means something.
+LEAST_SIGNAL_LENGTH = 32  # A shorter row is taken for a table's, whose columns have different units.
+MAX_SPREAD_RATIO = 20  # Between the columns of a longer one.
+EDGE_TOLERANCE = 0.06  # Of a usual edge's strength.
+SHARED_EDGES = 0.58  # Of the edges of two pictures of one scene.
 
 
 @lru_cache(maxsize=256)
@@ -69,17 +70,21 @@ class Sketches:
         if self.are_pictures:
             return self.values.reshape(len(self.values), -1)
         spreads = self.values.std(0)
-        widest = MAX_SPREAD_RATIO * np.quantile(spreads[spreads > 0], 0.1) if spreads.any() else 1
+        ratio = MAX_SPREAD_RATIO if len(spreads) >= LEAST_SIGNAL_LENGTH else 1
+        widest = ratio * np.quantile(spreads[spreads > 0], 0.1) if spreads.any() else 1
         return self.values / np.maximum(spreads, np.float32(widest))
 
     @cached_property
     def typical_distance(self) -> float:
-        """The mean squared distance between two samples, for each value."""
-        return float(2 * self.rows[:: 1 + len(self.rows) // 2000].var(0).mean())
+        return self.width(np.arange(len(self.rows)))
 
     def distances(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         differences = self.rows[ours] - self.rows[theirs]
         return np.einsum("ij,ij->i", differences, differences) / differences.shape[1]
+
+    def width(self, indices: np.ndarray) -> float:
+        """The mean squared distance between two of these samples, for each value."""
+        return float(2 * self.rows[indices[:: 1 + len(indices) // 2000]].var(0).mean())
 
     def copy_distances(self, indices: np.ndarray) -> np.ndarray:
         """How close a copy of each of these samples is. Borders, padding and the offsets of columns earn nothing."""
