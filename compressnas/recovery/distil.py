@@ -84,7 +84,7 @@ class Distiller:
         self._network = teacher.executor(student.model)
         self._reference = student.reference(teacher)
         self._features = _feature_names(student, teacher)
-        self._views = MILD
+        self.views = MILD
         self._held: list[tuple[Values, Values]] = []
         random, size = np.random.default_rng(seed), _batch_size(teacher)
         self._samples = FittingSamples(teacher, random)
@@ -94,9 +94,9 @@ class Distiller:
 
     def _example(self, tensors: dict[str, Tensor]) -> _Example:
         inputs, labels = self._samples.read(tensors)
-        inputs = self._augmenter.viewed(inputs, tensors["noise"], self._views)
+        inputs = self._augmenter.viewed(inputs, tensors["noise"], self.views)
         # A crop moves each pixel's label, and a mixture of two images has the label of neither.
-        if labels is not None and self._augmenter.active and (labels.numel() > len(labels) or self._views.mixes):
+        if labels is not None and self._augmenter.active and (labels.numel() > len(labels) or self.views.mixes):
             labels = None
         with mixed_precision(self._teacher.device):
             return _Example(inputs, self._reference.advance(dict(inputs), keep=self._features), labels)

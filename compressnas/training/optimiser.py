@@ -140,11 +140,11 @@ class _Stack:
 class Soap:
     """SOAP. On a GPU, which spends its time on launches, weights of one shape are updated together."""
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
+    def __init__(self, weights: Sequence[Tensor], stacked: bool = False) -> None:
         self._on_cpu = all(weight.is_cpu for weight in weights)
         alike: dict[object, list[Tensor]] = {}
         for weight in weights:
-            alike.setdefault(id(weight) if self._on_cpu else (weight.shape, weight.dtype), []).append(weight)
+            alike.setdefault(weight.shape if stacked or not self._on_cpu else id(weight), []).append(weight)
         self._stacks = [_Stack(members) for members in alike.values()]
         self._size = torch.zeros((), device=weights[0].device if weights else None)
         self._count = 0

@@ -1,0 +1,84 @@
+"""A step on a device that is not the CPU. The meta device has no values, so reading one fails as mixing devices does."""
+
+import numpy as np
+import pytest
+import torch
+from planning import at_share, divergence, prepared
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from compressnas.recovery.distil import Distiller
+from compressnas.training import batches, steps
+from compressnas.training.augment import Augmenter, Views
+from compressnas.training.batches import Batches, Piece
+from compressnas.training.compute import without_tf32
+from compressnas.training.optimiser import Soap
+from compressnas.training.teacher import Teacher
+from compressnas.training.trainer import Budget, Trainer, TrainingRecipe
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+EVERY_CHANGE = Views(zoom=(0.5, 1.3), zooms_from_side=0, colour=0.2, mixup=0.3, cutmix=0.3)
+
+
+class HostTensors(TorchDispatchMode):
+    """Notes the operators that are given a tensor in the host's memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if any(isinstance(argument, torch.Tensor) and argument.is_cpu for argument in arguments):
+            self.operators.append(operator.overloadpacket.__name__)
+        return operator(*arguments, **keywords or {})
+
+
+def test_only_the_draws_of_a_step_come_from_the_host_and_nothing_goes_back(monkeypatch):
+    _, teacher, plans = prepared("resnet", ["width"])
+    student, augmenter = plans.student(at_share(plans, 0.5, "width"), None), Augmenter(teacher, 0)
+    teacher.device = torch.device("meta")
+    teacher.network.to("meta")
+    monkeypatch.setattr(batches, "_room_for_samples", lambda device: 1e9)
+    distiller = Distiller(student, teacher, augmenter, 0)
+    distiller.views = EVERY_CHANGE
+    distiller.trainer.stepper.step(1e-3)  # It uploads the constants.
+    with HostTensors() as seen:
+        for _ in range(2):  # The second finds new bases.
+            distiller.trainer.stepper.step(1e-3)
+    assert [name for name in seen.operators if name != "lift_fresh"] == ["_to_copy"] * 4  # Rows and noise, twice.
+
+
+def _fitted_line(device):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)).to(device)
+    random = np.random.default_rng(0)
+    source = Batches(lambda _: Piece({"x": torch.from_numpy(random.standard_normal((32, 6), np.float32))}))
+
+    def loss(batch):
+        return (network(batch["x"]) - batch["x"].sin()).square().mean()
+
+    trainer = Trainer(network, loss, source, TrainingRecipe(Soap, 0.02))
+    trainer.fit(Budget(50))
+    return trainer.stepper.replaying, network[0].weight.detach()
+
+
+@needs_cuda
+def test_replayed_steps_give_the_weights_of_ordinary_ones(monkeypatch):
+    replaying, replayed = _fitted_line("cuda")
+    monkeypatch.setattr(steps, "REPEATS_BEFORE_CAPTURE", 1000)
+    torch.testing.assert_close(replayed, _fitted_line("cuda")[1])
+    assert replaying
+
+
+@needs_cuda
+@pytest.mark.parametrize(("pattern", "replays"), [("resnet", True), ("crnn", True), ("operator_without_a_rule", False)])
+def test_distillation_on_a_gpu(pattern, replays):
+    loaded, on_cpu, plans = prepared(pattern, ["width"])
+    student = plans.student(at_share(plans, 0.5, "width"), None)
+    before = divergence(on_cpu, student)
+    with without_tf32():
+        teacher = Teacher(loaded, torch.device("cuda"))
+        distiller = Distiller(student, teacher, Augmenter(teacher, 0), 0)
+        distiller.run(8)
+    assert teacher.batches_freely == on_cpu.batches_freely and distiller.trainer.stepper.replaying == replays
+    assert divergence(on_cpu, student) < before

@@ -1,0 +1,67 @@
+"""Views of images, and the optimiser's stacks."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from compressnas.graph.interface import Input, Interface
+from compressnas.training.augment import MILD, NOISE_COLUMNS, Augmenter, Views
+from compressnas.training.optimiser import Soap
+
+
+@pytest.fixture
+def view(monkeypatch, random):
+    """Gives the views of a batch, for a teacher that minds mirror images."""
+    monkeypatch.setattr(Augmenter, "_mirroring_is_natural", lambda *_: False)
+
+    def viewed(images, views):
+        interface = Interface((Input("x", np.dtype("float32"), (None, *images.shape[1:]), 0),), (), {})
+        seen = SimpleNamespace(shapes={"x": images.shape})
+        augmenter = Augmenter(SimpleNamespace(samples=SimpleNamespace(interface=interface), seen=seen), 0)
+        noise = torch.from_numpy(random.random((len(images), NOISE_COLUMNS), np.float32))
+        return augmenter.viewed({"x": images}, noise, views)["x"]
+
+    return viewed
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_small_images_are_shifted_by_whole_pixels(view, channels_last):
+    images = torch.arange(40 * 3 * 16 * 24.0).view(40, 3, 16, 24)
+    views = view(images.movedim(1, 3), MILD).movedim(3, 1) if channels_last else view(images, MILD)
+    windows = F.pad(images, [2] * 4, mode="reflect").unfold(2, 16, 1).unfold(3, 24, 1)  # [image, 3, 5, 5, 16, 24]
+    matches = (windows == views[:, :, None, None]).all((1, 4, 5))
+    assert (matches.sum((1, 2)) == 1).all() and matches.any((0, 1)).all() and matches.any((0, 2)).all()
+
+
+def test_zooms_go_both_ways_within_their_range(view):
+    ramps = torch.arange(32.0).expand(100, 1, 32, 32)
+    views = view(ramps, Views(zoom=(0.5, 1.25), zoomed=1, zooms_from_side=0))
+    slopes = (views[:, 0, 0, 21] - views[:, 0, 0, 11]) / 10
+    assert 0.43 < slopes.min() < 0.6 and 1.15 < slopes.max() < 1.27
+
+
+def test_mixup_blends_neighbours_and_cutmix_pastes_them(view):
+    flat = torch.arange(1, 41.0).view(-1, 1, 1, 1).expand(-1, 1, 16, 16)
+    blends = (flat - view(flat, Views(mixup=1)))[1:].flatten(1)
+    assert (blends.std(1) < 1e-5).all() and 0 <= blends.min() < 0.2 and 0.8 < blends.max() <= 1
+    pasted = (flat - view(flat, Views(cutmix=1)))[1:]
+    assert pasted.unique().tolist() == [0, 1] and 0.15 < pasted.mean() < 0.5
+
+
+def test_weights_of_one_shape_move_together_as_they_would_alone():
+    def descended(groups):
+        torch.manual_seed(0)
+        weights = [(size * torch.randn(4, 3, 3, 3, dtype=torch.float64)).requires_grad_() for size in (1, 10)]
+        optimisers = [Soap([weights[index] for index in group], stacked=True) for group in groups]
+        for _ in range(10):
+            for weight in weights:
+                weight.grad = weight.detach().sin() + torch.randn_like(weight)
+            for optimiser in optimisers:
+                optimiser.begin(0.01)
+                optimiser.update()
+        return weights
+
+    torch.testing.assert_close(descended([[0, 1]]), descended([[0], [1]]))
