@@ -7,6 +7,7 @@ import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -26,11 +27,12 @@ from compressnas.nas.train import train_winner
 from compressnas.nas.winner import WinnerSelection
 from compressnas.scoring.stages import stage_names, surest
 from compressnas.scoring.training import held_out
+from compressnas.scoring.workers import DIED, _RayTask
 from compressnas.spaces.nb201 import Nb201
 from compressnas.spaces.parts import conv_bn, relu_conv_bn
 
-TESTS = str(Path(__file__).parent)
-SMALL = {"strategy": "evolution", "evaluations": 24, "steps": 60, "epochs": 0}
+IMPORTABLE = os.pathsep.join(str(Path(module.__file__).parent.parent) for module in (rigs, compressnas))
+SMALL = {"strategy": "evolution", "evaluations": 24, "steps": 60, "epochs": 0, "device": "cpu"}
 
 
 def test_rmi_search_to_a_trained_verified_model(digits, command):
@@ -155,7 +157,7 @@ def undisturbed(digits):
 def test_a_killed_search_resumes_and_ends_the_same(digits, undisturbed, tmp_path):
     line = [sys.executable, "-m", "compressnas", "search", "--space", "own_space:sound", "--out", tmp_path / "out"]
     line += ["--data", digits / "samples.npz", *(f"--{name}={value}" for name, value in SMALL.items())]
-    environment = os.environ | {"COMPRESSNAS_CACHE": str(tmp_path), "PYTHONPATH": TESTS}
+    environment = os.environ | {"COMPRESSNAS_CACHE": str(tmp_path), "PYTHONPATH": IMPORTABLE}
 
     def scored():
         return sum(path.read_text().count("architecture") for path in tmp_path.glob("journals/*"))
@@ -175,14 +177,37 @@ def test_a_killed_search_resumes_and_ends_the_same(digits, undisturbed, tmp_path
     assert report["latency_ms"] is report["fidelity"] is None
 
 
-def test_two_ray_nodes_with_one_killed_give_the_same_result(digits, undisturbed, tmp_path):
+@pytest.fixture(scope="module")
+def on_ray(digits, tmp_path_factory):
     rigs.need(find_spec("ray"), "ray")
     rigs.need_isolation()
-    environment = os.environ | {"COMPRESSNAS_CACHE": str(tmp_path), "PYTHONPATH": TESTS, "RAY_USAGE_STATS_ENABLED": "0"}
+    cache = str(tmp_path_factory.mktemp("ray"))
+    environment = os.environ | {"COMPRESSNAS_CACHE": cache, "PYTHONPATH": IMPORTABLE, "RAY_USAGE_STATS_ENABLED": "0"}
     line = [sys.executable, "-m", "rigs.ray_cluster", digits / "samples.npz", json.dumps(SMALL)]
     done = subprocess.run([*rigs.ISOLATED, *line], env=environment, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert json.loads(done.stdout.splitlines()[-1])["trials"] == undisturbed["trials"]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_two_ray_nodes_with_one_killed_give_the_same_result(on_ray, undisturbed):
+    assert on_ray["trials"] == undisturbed["trials"]
+
+
+def test_a_ray_client_outside_the_cluster_scores_on_a_gpu_worker_that_stays(on_ray):
+    first, *later = on_ray["processes"]
+    assert first and later == [first] * 2
+
+
+def test_a_candidate_that_ray_kills_for_its_memory_fails_alone(monkeypatch):
+    rigs.need(find_spec("ray"), "ray")
+    import ray
+
+    def killed(task, timeout):
+        raise ray.exceptions.OutOfMemoryError("The node is low on memory.")
+
+    monkeypatch.setattr(ray, "remote", lambda **_: lambda function: SimpleNamespace(remote=lambda *_: None))
+    monkeypatch.setattr(ray, "get", killed)
+    assert _RayTask(None, 1, 0)(np.zeros(3, int))["error"] == DIED
 
 
 def test_widths_of_a_users_network_by_a_users_score():
