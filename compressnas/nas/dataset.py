@@ -13,9 +13,10 @@ from compressnas.core.model import LoadedModel, load_model
 from compressnas.errors import InputError
 from compressnas.files import content_key
 from compressnas.graph.interface import Input, Interface, Shapes
-from compressnas.samples.dataset import Samples, open_arrays, open_source
-from compressnas.samples.images import parse_preprocess
+from compressnas.samples.catalogue import open_arrays, open_source
+from compressnas.samples.dataset import Samples
 from compressnas.samples.labels import without_labels
+from compressnas.samples.preprocess import parse_preprocess
 from compressnas.samples.sources import LABELS
 from compressnas.scoring.stages import as_labels, class_scores
 from compressnas.scoring.training import BATCH, Labelled

@@ -86,7 +86,8 @@ class Distiller:
         self._features = _feature_names(student, teacher)
         self.views = MILD
         self._held: list[tuple[Values, Values]] = []
-        random, size = np.random.default_rng(seed), _batch_size(teacher)
+        random = np.random.default_rng(seed)
+        size = _batch_size(teacher)
         self._samples = FittingSamples(teacher, random)
         piece_size = size if teacher.device.type == "cuda" else min(size, 2 * teacher.batch_size)
         self._batches = Batches(self._samples.draw, size, piece_size, self._example, random)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from compressnas.execution.network import Values
 from compressnas.graph.interface import Interface
@@ -20,6 +19,7 @@ from compressnas.training.teacher import Teacher
 MIN_SIDE = 16
 SHIFT = 8  # An image moves by at most its side over this.
 NOISE_COLUMNS = 16
+SHARPNESS = -0.75  # Of the cubic kernel, as in PyTorch and OpenCV.
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,30 @@ def image_input(interface: Interface, shapes: Mapping[str, Any]) -> tuple[str, t
     return (spec.name, axes) if axes and min(shape[axis] for axis in axes) >= MIN_SIDE else None
 
 
+def _resampled(images: Tensor, places: Tensor, cubic: bool) -> Tensor:
+    """Each image's lines at these places, reflected at the edges. On a CPU this is faster than `grid_sample`."""
+    count, size = places.shape
+    lines = images.reshape(count * size, -1)
+    starts = size * torch.arange(count, device=images.device)[:, None]
+
+    def lines_at(whole: Tensor) -> Tensor:
+        reflected = size - 1 - (whole.long() % (2 * size - 2) - (size - 1)).abs()
+        return lines.index_select(0, (starts + reflected).flatten())
+
+    if not cubic:
+        return lines_at(places).view(images.shape)
+    result = torch.zeros_like(lines)
+    for offset in (-1, 0, 1, 2):
+        whole = places.floor() + offset
+        gap = (places - whole).abs().view(-1, 1)
+        if offset in (0, 1):
+            share = ((SHARPNESS + 2) * gap - (SHARPNESS + 3)) * gap**2 + 1
+        else:
+            share = SHARPNESS * (((gap - 5) * gap + 8) * gap - 4)
+        result.addcmul_(lines_at(whole), share.to(lines.dtype))
+    return result.view(images.shape)
+
+
 def _moved(images: Tensor, noise: Tensor, views: Views, mirror: bool) -> Tensor:
     """Each image shifted or zoomed, and perhaps mirrored."""
     side = min(images.shape[2:])
@@ -65,12 +89,12 @@ def _moved(images: Tensor, noise: Tensor, views: Views, mirror: bool) -> Tensor:
         scale = (share * (0.2 * stretch[:, None] - 0.1).exp()).clamp(max=most)
         cropped = place[:, None] * (1 - scale) * size + (pixels + 0.5) * scale - 0.5
         shifted = (place[:, None] * (2 * margin + 1)).floor() - margin + pixels
-        coordinates.append(torch.where(zoomed, cropped, shifted) * (2 / (size - 1)) - 1)
+        coordinates.append(torch.where(zoomed, cropped, shifted))
     rows, columns = coordinates
     if mirror:
         columns = torch.where(noise[:, 6, None] < 0.5, columns.flip(1), columns)
-    grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), -1).to(images.dtype)
-    return F.grid_sample(images, grid, "bicubic" if zooms else "nearest", "reflection", align_corners=True)
+    by_column = _resampled(images.permute(0, 3, 2, 1), columns, zooms)
+    return _resampled(by_column.transpose(1, 2), rows, zooms).movedim(3, 1)
 
 
 def _recoloured(images: Tensor, noise: Tensor, amount: float) -> Tensor:

@@ -45,10 +45,9 @@ class Batches:
         return cls(lambda _: Piece({}))
 
     def pieces(self) -> list[Piece]:
-        pieces, count = [], 0
-        while count < self.size:
+        pieces: list[Piece] = []
+        while sum(piece.count for piece in pieces) < self.size:
             pieces.append(self.draw(self.piece_size))
-            count += pieces[-1].count
         return pieces
 
 

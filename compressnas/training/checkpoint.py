@@ -3,6 +3,7 @@
 import io
 import pickle
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -34,10 +35,12 @@ class Checkpoint:
             return None
 
     def save(self, state: dict[str, Any]) -> None:
-        start, content = time.monotonic(), io.BytesIO()
+        start = time.monotonic()
+        content = io.BytesIO()
         torch.save(state, content)
-        trim(self.path.parent, MAX_BYTES)
-        write_whole(self.path, content.getvalue())
+        with suppress(OSError):  # A full disk must not end the training that a checkpoint is there to protect.
+            trim(self.path.parent, MAX_BYTES)
+            write_whole(self.path, content.getvalue())
         self._due = time.monotonic() + max(LEAST_INTERVAL, (time.monotonic() - start) / SAVING_SHARE)
 
     def delete(self) -> None:

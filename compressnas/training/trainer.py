@@ -119,7 +119,8 @@ class Trainer:
         advance: Callable[[float], None] = lambda share: None,
     ) -> History:
         """With a validation, the network is left with its best weights, after Ctrl-C too."""
-        began, history = time.monotonic(), History(self._recipe.rate or 0.0)
+        began = time.monotonic()
+        history = History(self._recipe.rate or 0.0)
         if validation is not None:
             self._best = snapshot(self._network)
         try:

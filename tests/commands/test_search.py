@@ -53,6 +53,8 @@ def test_the_leaders_are_ranked_again_at_full_depth(digits, monkeypatch, tmp_pat
     """Shallow, the widest cell leads. At full depth, only one with a residual edge trains."""
 
     class Pool(list):
+        """Workers that score by rule."""
+
         timeout = 1
 
         def score(self, plans, record):

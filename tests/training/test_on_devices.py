@@ -1,4 +1,4 @@
-"""A step on a device that is not the CPU. The meta device has no values, so reading one fails as mixing devices does."""
+"""A step away from the CPU. The meta device has no values, so reading one fails as mixing devices does."""
 
 import numpy as np
 import pytest

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from compressnas.graph.interface import Input, Interface
-from compressnas.training.augment import MILD, NOISE_COLUMNS, Augmenter, Views
+from compressnas.training.augment import MILD, NOISE_COLUMNS, Augmenter, Views, _resampled
 from compressnas.training.optimiser import Soap
 
 
@@ -41,6 +41,14 @@ def test_zooms_go_both_ways_within_their_range(view):
     views = view(ramps, Views(zoom=(0.5, 1.25), zoomed=1, zooms_from_side=0))
     slopes = (views[:, 0, 0, 21] - views[:, 0, 0, 11]) / 10
     assert 0.43 < slopes.min() < 0.6 and 1.15 < slopes.max() < 1.27
+
+
+def test_a_zoom_is_bicubic(random):
+    images = torch.from_numpy(random.standard_normal((2, 16, 5, 3), np.float32))
+    places = torch.from_numpy(random.uniform(-3, 18, (2, 16)).astype(np.float32))
+    grid = torch.stack(torch.broadcast_tensors(torch.linspace(-1, 1, 5), places[..., None] / 7.5 - 1), -1)
+    expected = F.grid_sample(images.movedim(3, 1), grid, "bicubic", "reflection", align_corners=True)
+    torch.testing.assert_close(_resampled(images, places, True).movedim(3, 1), expected, atol=1e-4, rtol=0)
 
 
 def test_mixup_blends_neighbours_and_cutmix_pastes_them(view):
