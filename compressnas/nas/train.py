@@ -1,6 +1,6 @@
 """The full training of a search's winner."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice, pairwise
 
 import numpy as np
@@ -104,8 +104,3 @@ def train_winner(
         network.cpu().eval()
     if history.best_loss == np.inf:  # What is kept is still the untrained network.
         raise InputError("The winner diverged in its first epoch; search again with another --seed.")
-
-
-def train(dataset: SearchDataset, network: nn.Module, epochs: int) -> Generator[float, None, None]:
-    train_winner(dataset, network, epochs)
-    yield 1.0

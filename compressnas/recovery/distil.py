@@ -18,7 +18,7 @@ from compressnas.execution.network import Values
 from compressnas.files import content_key
 from compressnas.graph.nodes import operator, weight
 from compressnas.graph.storage import to_bytes
-from compressnas.quality.heads import SCALES, Head
+from compressnas.quality.heads import SCALES
 from compressnas.recovery.refit import rescale_scores
 from compressnas.recovery.student import Student
 from compressnas.training.augment import MILD, Augmenter
@@ -32,7 +32,6 @@ from compressnas.training.trainer import Budget, History, Trainer, TrainingRecip
 FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
 ANNEALING_STEPS = 600  # That it takes to win back what the full rate first undoes. A shorter run goes gently.
-SAMPLES_PER_CLASS = 20
 FIRST_ROUND_EPOCHS, FIRST_ROUND_STEPS = 20, 100  # Whichever is more.
 CHECKS = 6
 HELD_OUT_BYTES = 300e6
@@ -105,7 +104,7 @@ class Distiller:
     def _loss(self, example: _Example) -> Tensor:
         with mixed_precision(self._teacher.device):
             ours = self._network.advance(dict(example.inputs), keep=self._features)
-        terms = [self._output_loss(head, ours[head.value], example.targets[head.value]) for head in self._teacher.heads]
+        terms = [head.loss(ours[head.value], example.targets[head.value]) for head in self._teacher.heads]
         loss = torch.stack(terms).sum() + LABEL_WEIGHT * self._label_loss(ours, example.labels)
         for name in self._features:
             target = self._student.target(name, example.targets[name].float(), ours[name].shape)
@@ -113,22 +112,6 @@ class Distiller:
                 error = F.mse_loss(ours[name].float(), target) / (target.var() + 1e-12)
                 loss = loss + FEATURE_WEIGHT / len(self._features) * error
         return loss
-
-    def _output_loss(self, head: Head, ours: Tensor, theirs: Tensor) -> Tensor:
-        """With few samples of each class, matching probabilities teaches the student to forget the absent classes.
-
-        So it matches all the scores instead, as far as the samples are too few.
-        """
-        if head.class_axis is None:
-            return head.divergence(ours, theirs)
-        shape = self._teacher.seen.shapes[head.value]
-        per_class = len(self._teacher.samples.fit) * math.prod(shape) / shape[head.class_axis] ** 2
-        trust = min(per_class / SAMPLES_PER_CLASS, 1)
-        centred, wanted = (x.float() - x.float().mean(head.class_axis, keepdim=True) for x in (ours, theirs))
-        # At their best scale, or least squares would spend its steps on making the student less sure.
-        scale = ((centred * wanted).sum() / (centred.square().sum() + 1e-12)).detach().clamp(0.5, 2)
-        spread = (scale * centred - wanted).square().mean() / head.variance
-        return trust * head.divergence(ours, theirs) + (1 - trust) * spread
 
     def _label_loss(self, ours: Values, labels: Tensor | None) -> Tensor | float:
         head = self._teacher.heads[0]
