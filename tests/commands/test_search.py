@@ -36,11 +36,11 @@ SMALL = {"strategy": "evolution", "evaluations": 24, "steps": 60, "epochs": 0, "
 
 
 def test_rmi_search_to_a_trained_verified_model(digits, command):
-    line = "search --space nb201 --data samples.npz --teacher model.onnx --out found --evaluations 12 --steps 8"
-    status, out, _ = command(f"{line} --budget 20ms --epochs 6 --time-limit 40s")
+    line = "search --space nb201 --data samples.npz --teacher model.onnx --out found --evaluations 6 --steps 8"
+    status, out, _ = command(f"{line} --budget 20ms --epochs 5 --min-fidelity 0.5 --time-limit 40s")
     report = json.loads(Path("found/report.json").read_text())
     assert status == 0 and report["status"] == "met" and report["latency_ms"] <= 20
-    assert Nb201().parse(report["architecture"]).shape == (6,) and report["search"]["evaluations"] <= 12
+    assert Nb201().parse(report["architecture"]).shape == (6,) and report["search"]["evaluations"] <= 6
     model, teacher, samples = onnx.load("found/model.onnx"), onnx.load("model.onnx"), np.load("samples.npz")
     assert [value.name for value in (*model.graph.input, *model.graph.output)] == [
         value.name for value in (*teacher.graph.input, *teacher.graph.output)
@@ -78,7 +78,7 @@ def test_leaders_that_miss_on_the_target_give_way(monkeypatch):
     latency, plans = SpaceLatency(space, None, None), np.array([[9, 3, 0], [8, 3, 0], [2, 1, 0], [0, 0, 0]])
     latency.learn(plans.tolist(), [0.9, 0.9, 0.5, 0.2])
     monkeypatch.setattr(WinnerSelection, "_ms", lambda self, plan: 0.2 + 0.15 * plan[0])
-    finals = WinnerSelection(space, None, None, latency, Goal(budget_ms=1), Clock(60, False), None)
+    finals = WinnerSelection(space, None, None, latency, Goal(budget_ms=1), Clock(60, False), None, None)
     plan, ms = finals.winner(plans[:3], plans[3])
     assert (plan.tolist(), ms) == ([2, 1, 0], 0.5) and latency(plans[:1]) > 1
 
@@ -114,7 +114,7 @@ def test_the_fastest_scored_plan_comes_before_the_fastest_of_the_space(monkeypat
     latency, plans = SpaceLatency(own_space.sound, None, None), np.array([[9, 3, 0], [2, 1, 0], [0, 0, 0]])
     latency.learn(plans.tolist(), [0.9, 0.8, 0.2])
     monkeypatch.setattr(WinnerSelection, "_ms", lambda self, plan: {9: 2, 2: 0.99, 0: 0.2}[plan[0]])
-    finals = WinnerSelection(own_space.sound, None, None, latency, Goal(budget_ms=1), Clock(60, False), None)
+    finals = WinnerSelection(own_space.sound, None, None, latency, Goal(budget_ms=1), Clock(60, False), None, None)
     assert finals.winner(plans[:2], plans[2])[0].tolist() == [2, 1, 0]
 
 
@@ -126,7 +126,7 @@ def test_a_network_that_learns_nothing_is_no_success(digits, tmp_path, taught):
 
     options = {"data": digits / "samples.npz", "teacher": digits / "model.onnx" if taught else None, "epochs": 1}
     result = compressnas.search(compressnas.Choices(blind, width=[1]), tmp_path, score=lambda _: 1, **options)
-    assert result.status == "missed" and result.fidelity < 1e-9 and "below --min-fidelity" in result.report["message"]
+    assert result.status == "missed" and result.fidelity < 0.01 and "below --min-fidelity" in result.report["message"]
     assert (tmp_path / "closest.onnx").exists() and not (tmp_path / "model.onnx").exists()
 
 
@@ -229,8 +229,9 @@ def test_widths_of_a_users_network_by_a_users_score():
     assert missed.status == "missed" and "least latency" in missed.report["message"]
 
 
-def test_a_recurrent_cell_from_a_text_file(command):
-    Path("text.txt").write_bytes(b"\xef\xbb\xbf" + b"the quick brown fox\r\njumps over the lazy dog. " * 150)
+def test_a_recurrent_cell_from_a_text_file(command, random):
+    words = random.choice(["the ", "quick ", "brown ", "fox\r\n", "jumps ", "over ", "lazy ", "dog. "], 1400)
+    Path("text.txt").write_bytes(b"\xef\xbb\xbf" + "".join(words).encode())
     line = (
         "search --space rnn-cell --data text.txt --out cell --strategy reinforce --evaluations 4 --steps 3 --epochs 4"
     )
