@@ -69,11 +69,6 @@ class Identity(BaseModel):
         return cls(device=board.name, runtime=runtime, threads=threads, batch=batch, power_mode=power_mode)
 
     @property
-    def builds_engines(self) -> bool:
-        """Then each new model may take minutes before it runs, and int8 must be symmetric."""
-        return self.runtime.startswith("tensorrt")
-
-    @property
     def stated_batch(self) -> int | None:
         return self.batch if self.batch > 1 else None
 
@@ -130,10 +125,6 @@ class Device(ABC):
     @abstractmethod
     def capabilities(self) -> Capabilities:
         """What the runtime can do here. The first look may run a tiny model on the device."""
-
-    @property
-    def precisions(self) -> tuple[str, ...]:
-        return self.capabilities.precisions
 
     @abstractmethod
     def load(self, model: bytes, feed: Feed) -> Runner:

@@ -48,7 +48,7 @@ class Target(BaseModel):
     workspace_mb: PositiveInt = 1024
     min_shapes: dict[str, list[PositiveInt]] = {}
     max_shapes: dict[str, list[PositiveInt]] = {}
-    checked_samples: int = Field(48, ge=2)
+    checked_samples: int = Field(128, ge=2)
 
     timeout_s: PositiveFloat = Field(120, le=1e6)
     build_timeout_s: PositiveFloat = Field(3600, le=1e6)
