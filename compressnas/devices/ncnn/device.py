@@ -42,6 +42,7 @@ class Ncnn(SessionDevice):
         super().__init__(board, NcnnSlots, isolated=True)
         self.identity = Identity.of(board, f"ncnn {self._sessions.version}", batch)
         self._checked: dict[str, _Checked] = {}
+        self._current: _Checked  # The model whose outputs are wanted.
 
     @property
     def capabilities(self) -> Capabilities:
@@ -60,24 +61,32 @@ class Ncnn(SessionDevice):
                 return resized
         return None
 
+    def _convert_and_check(self, slot: int, model: bytes, feed: Feed) -> _Checked:
+        resized = self._resized(model, feed)
+        start = time.monotonic()
+        try:
+            converted = convert(model, feed, resized, self._target.build_timeout_s)
+        finally:
+            self.build_seconds += time.monotonic() - start
+        super()._open(slot, (converted.zipped(), feed))
+        session = open_session(model, optimise=False)
+        for inputs in (resized, feed) if resized else (feed,):
+            expected = session.run(None, inputs)
+            with self._failing("run the model", ModelRefused):
+                error = relative_error(self._sessions.run(slot, inputs), expected)
+            if not error <= TOLERANCES["fp32"]:
+                raise ModelRefused(
+                    "pnnx converts the model wrongly, so that ncnn's outputs differ; use another runtime."
+                )
+        return _Checked(converted, _dynamic_batch_axes(model), expected, error)
+
     def _open_checked(self, slot: int, job: Job) -> _Checked:
         model, feed = job
         key = content_key(model, {name: array.shape for name, array in feed.items()})
         if checked := self._checked.pop(key, None):
             super()._open(slot, (checked.converted.zipped(), feed))
         else:
-            start = time.monotonic()
-            converted = convert(model, feed, self._resized(model, feed), self._target.build_timeout_s)
-            self.build_seconds += time.monotonic() - start
-            super()._open(slot, (converted.zipped(), feed))
-            expected = open_session(model, optimise=False).run(None, feed)
-            with self._failing("run the model", ModelRefused):
-                error = relative_error(self._sessions.run(slot, feed), expected)
-            if not error <= TOLERANCES["fp32"]:
-                raise ModelRefused(
-                    "pnnx converts the model wrongly, so that ncnn's outputs differ; use another runtime."
-                )
-            checked = _Checked(converted, _dynamic_batch_axes(model), expected, error)
+            checked = self._convert_and_check(slot, model, feed)
         self._checked[key] = checked
         if len(self._checked) > KEPT_MODELS:
             del self._checked[next(iter(self._checked))]
