@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from compressnas.errors import InputError, first_line
-from compressnas.samples.preprocess import Preprocess, parse_preprocess, stated_preprocess
+from compressnas.samples.preprocess import RATES, Preprocess, stated_preprocess
 from compressnas.samples.reading import Reading, extra_package
 from compressnas.samples.recordings import Recordings
 from compressnas.samples.sources import Sample
@@ -50,8 +50,8 @@ class Sounds(Recordings):
 
     def _model_rate(self, reading: Reading, first: Path, length: int | None) -> int:
         stated = reading.metadata.get("sample_rate", "")
-        if stated.isdecimal():
-            return parse_preprocess(f"rate={stated}").rate or USUAL_RATE
+        if stated.isdecimal() and int(stated) in RATES:
+            return int(stated)
         wave, rate = _read(first, LONGEST_SECONDS)
         if len(wave) != length:  # A clip of just the input's length was cut for this model, at its rate.
             rate = USUAL_RATE

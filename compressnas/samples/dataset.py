@@ -10,7 +10,6 @@ import numpy as np
 from compressnas.errors import InputError
 from compressnas.graph.interface import Input, Interface
 from compressnas.graph.runtime import Feed
-from compressnas.samples import catalogue
 from compressnas.samples.grouping.duplicates import Grouper
 from compressnas.samples.labels import LabelCoding, label_name
 from compressnas.samples.sources import LABELS, UNNAMED, Sample, Source
@@ -25,13 +24,6 @@ class Batch:
     labels: np.ndarray | None  # Class numbers where the given labels are one-hot, or whole numbers stored as floats.
     indices: list[int]  # Fewer than the feed holds where a fixed batch size was filled up by repeating.
     given_labels: np.ndarray | None = None  # Exactly as the user gave them.
-
-
-def open_source(data: Any, interface: Interface, preprocess: Any, vocabulary: str | None = None) -> Source:
-    return catalogue.open_source(data, interface, preprocess, {"vocabulary": vocabulary} if vocabulary else {})
-
-
-open_arrays = catalogue.open_arrays
 
 
 class Samples:

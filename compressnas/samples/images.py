@@ -12,7 +12,6 @@ from PIL import Image, ImageOps
 from compressnas.errors import InputError, first_line
 from compressnas.samples.folders import FolderLabels, file_facts
 from compressnas.samples.pictures import PictureInput
-from compressnas.samples.preprocess import Preprocess, parse_preprocess  # noqa: F401
 from compressnas.samples.reading import Reading
 from compressnas.samples.sources import Sample, Source, Spool
 

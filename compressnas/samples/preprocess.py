@@ -42,6 +42,7 @@ PRESETS = {
     "caffe": Preprocess(crop=0.875, scale=1.0, mean=(103.939, 116.779, 123.68), order="bgr"),
 }
 USAGE = f"a preset ({', '.join(PRESETS)}), settings such as 'size=224 mean=0.5,0.5,0.5 std=0.5 order=bgr', or both"
+RATES = range(100, 400_000)
 _WORDS = {
     "order": ("rgb", "bgr"),
     "interpolation": ("nearest", "bilinear", "bicubic"),
@@ -50,7 +51,7 @@ _WORDS = {
 _WHOLE_NUMBERS = {
     "pad": range(256),
     "background": range(256),
-    "rate": range(100, 400_000),
+    "rate": RATES,
     "frame": range(1, 2**26),
     "hop": range(1, 2**26),
 }
