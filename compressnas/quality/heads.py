@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 SCALES = np.logspace(-1, 1, 41, base=2)  # That class scores may be multiplied by.
 SAMPLES_PER_CLASS = 20
-LEAST_PROBABILITY = 1e-6
+LEAST_PROBABILITY = 1e-4
+SURE_WEIGHT = 0.2
 BACKGROUND_SHARE = 0.2  # Of a loss, where the rest goes to the positions of rare events.
 
 
@@ -23,16 +24,18 @@ def _noise(like: "Tensor", random: "Generator") -> "Tensor":
 
 
 def bernoulli_divergence(student: "Tensor", teacher: "Tensor") -> "Tensor":
-    """Twice the Kullback-Leibler divergence of each probability. Its gradient survives a saturated sigmoid."""
+    """Twice the Kullback-Leibler divergence of each probability, and the squared change of each likely one's logit.
 
-    def term(ours: "Tensor", theirs: "Tensor") -> "Tensor":
-        return theirs * ((theirs + LEAST_PROBABILITY) / (ours.clamp(min=0) + LEAST_PROBABILITY)).log()
-
-    return 2 * (term(student, teacher) + term(1 - student, 1 - teacher))
+    The first alone is flat where a sigmoid saturates, and would price the loss of a sure detection at almost nothing.
+    """
+    ours, theirs = ([(side + LEAST_PROBABILITY).log() for side in (x, 1 - x)] for x in (student.clamp(0, 1), teacher))
+    yes, no = theirs[0] - ours[0], theirs[1] - ours[1]
+    return 2 * (teacher * yes + (1 - teacher) * no) + SURE_WEIGHT * teacher * (yes - no).square()
 
 
 def bernoulli_curvature(teacher: "Tensor") -> "Tensor":
-    return 1 / (teacher * (1 - teacher) + LEAST_PROBABILITY)
+    slope = 1 / (teacher + LEAST_PROBABILITY) + 1 / (1 - teacher + LEAST_PROBABILITY)  # Of the logit.
+    return slope + SURE_WEIGHT * teacher * slope.square()
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ FAINT = 0.05  # A box this confident can still be the match of a confident one.
 MAX_CANDIDATES, MAX_DETECTIONS = 1500, 200
 SUPPRESSING_OVERLAP = 0.6
 # A match earns nothing at the first of each pair, and everything from the second.
-OVERLAPS, CONFIDENCE_CHANGES = (0.5, 0.85), (0.4, 0.08)
-PLACEMENT = 20  # The loss of a box that is off by its own size, in units of a wrong score's.
+OVERLAPS, CONFIDENCE_CHANGES = (0.5, 0.8), (0.45, 0.1)
+PLACEMENT = 10  # The loss of a box that is off by its own size, in units of a wrong score's.
 NO_DETECTIONS = "the original detects nothing in the samples"
 
 
