@@ -88,7 +88,9 @@ class CompressionRun:
         stages, clock = self._stages, self._clock
         stages.prepare(aim)
         checking = 1.5 * self._timing_seconds + self._evidence.verifying_seconds
-        checking += WRITING_SECONDS + min(2.5, 0.02 * clock.limit) + 0.03 * clock.limit / goals_left  # For second looks.
+        checking += (
+            WRITING_SECONDS + min(2.5, 0.02 * clock.limit) + 0.03 * clock.limit / goals_left
+        )  # For second looks.
         deadline = clock.elapsed + clock.left / goals_left - checking
         try:
             return self._with_the_levers_that_work(goal, aim, deadline)

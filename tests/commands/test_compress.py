@@ -129,6 +129,7 @@ def test_fast_but_broken_is_a_miss(tmp_path):
     assert result.speedup >= 3 and result.fidelity < 0.9
     assert names(tmp_path) == ["closest.onnx", "report.html", "report.json"]
     assert "--min-fidelity 0.9" in result.report["message"]
+    assert 1 <= result.report["allowed_speedup"] < 3 and "the floor allows" in result.report["message"]
 
 
 def test_a_model_that_meets_its_goal_comes_back_unchanged_and_earlier_results_are_kept(digits, tmp_path):
