@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from compressnas.compression.candidates import Candidate
 from compressnas.compression.plan_search import searched
 from compressnas.compression.planner import Proposal
+from compressnas.compression.resuming import SavedPlan
 from compressnas.compression.stages import Stages
 from compressnas.core.goals import Goal
 
@@ -74,6 +75,12 @@ class LatencyGoalRun:
             if stages.levers == ("precision",) or simple.quality.fidelity >= FLAWLESS or (simple.promising and settles):
                 return simple
         planner, start = stages.all_levers.planner, clock.elapsed
+        finalists = [] if simple is None else [simple]
+        saved = SavedPlan(
+            planner, goal, builder.teacher.samples.key, stages.measurer.identity, builder.seed, self._strategy
+        )
+        if margin == 1 and (resumed := saved.load()):
+            return self._recovered(resumed, saved, deadline, finalists)
         each = max(TRIALS * (deadline - start) / MAX_TRIALS, shortest)
         trying = self._strategy == "greedy" and not stages.measurer.capabilities.slow_builds
         with clock.stage("Selecting"):
@@ -91,11 +98,13 @@ class LatencyGoalRun:
                 found = searched(self._strategy, planner, findings, chosen, builder, seconds, advance)
                 found = planner.corrected(found, goal, attempts=5, margin=margin)
                 chosen = found if found.fits(goal) else chosen
-        finalists = [stages.distilled(chosen, deadline)]
         finalists += [trial for trial in trials if trial.proposal.plan.tobytes() == chosen.plan.tobytes()]
-        if simple is not None:
-            finalists.append(simple)
-        return best_candidate(finalists, goal) or finalists[0]
+        return self._recovered(chosen, saved, deadline, finalists)
+
+    def _recovered(self, chosen: Proposal, saved: SavedPlan, deadline: float, others: list[Candidate]) -> Candidate:
+        with saved.kept(chosen):
+            distilled = self._stages.distilled(chosen, deadline)
+        return best_candidate([distilled, *others], self._goal) or distilled
 
     def faster(self, candidate: Candidate, seconds: float, margin: float) -> Candidate | None:
         """After a file proved slower than its plan by this margin. A recovered model never gives way to a worse one."""

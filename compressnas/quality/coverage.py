@@ -23,31 +23,48 @@ def _classes(
             return
 
 
-def cover_classes(reference: Reference, kinds: Mapping[str, OutputKind], seconds: float) -> np.ndarray:
-    """Samples of the fitting split that between them show every class, as far as there is time to look.
+class _Survey:
+    """The classes that the original finds in some samples, and the first samples that show them all."""
 
-    Where the verifying split lacks a class that the fitting split has twice, one of the two moves there.
+    def __init__(self, found: Iterable[tuple[int, set[object]]], groups: np.ndarray, possible: float) -> None:
+        self.holders: dict[object, dict[int, int]] = defaultdict(dict)  # Class -> group -> a sample of it.
+        self.covering: list[int] = []
+        for index, classes in found:
+            if classes - self.holders.keys():
+                self.covering.append(index)
+            for name in classes:
+                self.holders[name].setdefault(groups[index], index)
+            all_twice = len(self.holders) >= possible and min(map(len, self.holders.values())) > 1
+            if all_twice or len(self.covering) == MAX_COVERING:
+                return
+
+
+def cover_classes(reference: Reference, kinds: Mapping[str, OutputKind], seconds: float) -> np.ndarray:
+    """Samples to calibrate on that between them show every class, as far as there is time to look.
+
+    A class that only the verifying split has gives up a sample to the fit. One that it lacks gets a spare one.
     """
-    samples, deadline = reference.samples, time.monotonic() + seconds
+    samples = reference.samples
     assert samples is not None
     classified = {kind.outputs: kind for kind in kinds.values() if kind.class_count}.values()
-    possible = sum(kind.class_count for kind in classified)
-    holders: dict[object, dict[int, int]] = defaultdict(dict)  # Class -> group -> a sample.
-    covering: list[int] = []
-    for index, found in _classes(reference, classified, samples.fit, deadline) if classified else ():
-        if found - holders.keys():
-            covering.append(index)
-        for name in found:
-            holders[name].setdefault(samples.groups[index], index)
-        all_twice = len(holders) >= possible and min(map(len, holders.values())) > 1
-        if all_twice or len(covering) == MAX_COVERING:
-            break
-    if holders and not samples.interface.states and VERIFYING_PER_CLASS * len(holders) <= len(samples.verify):
-        lacking = set(holders)
-        for _, found in _classes(reference, classified, samples.verify, deadline + seconds):
-            if not (lacking := lacking - found):
-                break
-        spare = (set(holders[name]) - set(samples.groups[covering]) for name in lacking)
-        moving = np.isin(samples.groups[samples.fit], [min(groups) for groups in spare if groups])
-        samples.fit, samples.verify = samples.fit[~moving], np.append(samples.fit[moving], samples.verify)
-    return np.array(covering, int)
+    if not classified:
+        return np.zeros(0, int)
+
+    def survey(indices: np.ndarray) -> _Survey:
+        found = _classes(reference, classified, indices, time.monotonic() + seconds / 2)
+        return _Survey(found, samples.groups, sum(kind.class_count for kind in classified))
+
+    fitting = survey(np.append(samples.fit, samples.choose))
+    if samples.interface.states or VERIFYING_PER_CLASS * len(fitting.holders) > len(samples.verify):
+        return np.array(fitting.covering, int)
+    verifying, covered = survey(samples.verify), set(samples.groups[fitting.covering])
+    spare = [set(groups) - covered for name, groups in fitting.holders.items() if name not in verifying.holders]
+    unknown = [min(groups.values()) for name, groups in verifying.holders.items() if name not in fitting.holders]
+    unknown = unknown[: len(samples.verify) // VERIFYING_PER_CLASS]
+    leaving = np.isin(samples.groups[samples.fit], [min(groups) for groups in spare if groups])
+    arriving = np.isin(samples.groups[samples.verify], samples.groups[unknown])
+    samples.fit, samples.verify = (
+        np.append(samples.fit[~leaving], samples.verify[arriving]),
+        np.append(samples.fit[leaving], samples.verify[~arriving]),
+    )
+    return np.array([*fitting.covering, *unknown], int)

@@ -95,7 +95,9 @@ def test_a_result_must_work_at_every_size_that_the_original_takes(fault, words):
 
 def test_axes_that_must_change_together_do():
     b = Builder()
-    loaded = load_model(b.model(y=b.Concat(b.input("a", [1, "n"], {"n": 8}), b.input("b", [1, "m"], {"m": 8}), axis=0)))
+    loaded = load_model(
+        b.model(y=b.Concat(b.input("a", [1, "ids"], {"ids": 8}), b.input("b", [1, "m"], {"m": 8}), axis=0))
+    )
     assert loaded.resized_feeds and all(feed["a"].shape == feed["b"].shape for feed in loaded.resized_feeds)
 
 
