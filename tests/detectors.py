@@ -27,8 +27,8 @@ def _maps(b, image, biases, scores):
         yield b.Conv(x, kernel, np.float32(biases))
 
 
-def _grid(cells):
-    return np.stack(np.meshgrid(np.arange(cells), np.arange(cells)), -1).astype(np.float32)
+def _grid(rows, columns):
+    return np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), -1).astype(np.float32)
 
 
 def _anchored_rows(b):
@@ -38,7 +38,7 @@ def _anchored_rows(b):
         cells = SIDE // stride
         fields = b.Sigmoid(b.Transpose(b.Reshape(head, ints(1, 3, 7, cells, cells)), perm=[0, 1, 3, 4, 2]))
         centre, size, scores = b.Split(fields, ints(2, 2, 1 + CLASSES), axis=4, outputs=3)
-        grid = np.broadcast_to(_grid(cells) - 0.5, (1, 3, cells, cells, 2))
+        grid = np.broadcast_to(_grid(cells, cells) - 0.5, (1, 3, cells, cells, 2))
         centre = b.Mul(b.Add(b.Mul(centre, np.float32(2)), grid), np.float32(stride))
         size = b.Mul(b.Pow(b.Mul(size, np.float32(2)), np.float32(2)), np.full(grid.shape, 20, np.float32))
         levels.append(b.Reshape(b.Concat(centre, size, scores, axis=4), ints(1, 3 * cells**2, 7)))
@@ -70,11 +70,11 @@ def _points(b, head, stride):
     return points, b.Expand(np.float32([[stride]]), b.Shape(points, start=2))
 
 
-def anchor_free(dynamic=False):
+def anchor_free(dynamic=False, width=SIDE):
     """Columns of [1, 4 + classes, cells] with a distribution for each distance, as in YOLOv8."""
     b = Builder()
     image = b.input(
-        "image", [1, 3, "height", "width"] if dynamic else [1, 3, SIDE, SIDE], {"height": SIDE, "width": SIDE}
+        "image", [1, 3, "height", "width"] if dynamic else [1, 3, SIDE, width], {"height": SIDE, "width": SIDE}
     )
     maps = list(_maps(b, image, [0, 1, 2, 0] * 4 + [-8, -8], [16]))
     fields = b.Concat(*(b.Reshape(head, ints(1, 16 + CLASSES, -1)) for head in maps), axis=2)
@@ -85,8 +85,9 @@ def anchor_free(dynamic=False):
         levels = [_points(b, head, stride) for head, stride in zip(maps, STRIDES, strict=True)]
         points, strides = (b.Concat(*parts, axis=-1) for parts in zip(*levels, strict=True))
     else:
-        points = np.concatenate([_grid(SIDE // stride).reshape(-1, 2) + 0.5 for stride in STRIDES]).T[None]
-        strides = np.concatenate([np.full((SIDE // stride) ** 2, stride, np.float32) for stride in STRIDES])[None]
+        grids = [_grid(SIDE // stride, width // stride).reshape(-1, 2) + 0.5 for stride in STRIDES]
+        points = np.concatenate(grids).T[None]
+        strides = np.repeat(np.float32(STRIDES), list(map(len, grids)))[None]
     before, after = (b.Slice(distances, ints(start), ints(start + 2), ints(1)) for start in (0, 2))
     first, last = b.Sub(points, before), b.Add(points, after)
     boxes = b.Concat(b.Div(b.Add(first, last), np.float32(2)), b.Sub(last, first), axis=1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property, partial
-from math import log2
+from math import log2, prod
 
 import numpy as np
 import onnx_ir as ir
@@ -107,9 +107,14 @@ class Resizer:
         return ratio if ratio.is_integer() or (1 / ratio).is_integer() else 2 ** round(log2(ratio))
 
     @cached_property
-    def _largest_stride(self) -> int:
+    def _convolved(self) -> list[str]:
+        """One convolution's output for each size of map."""
         made = [node.outputs[0] for node in self._layers if node.op_type == "Conv"]
-        return int(max([1, *(self._stride(value.name) for value in made if self._is_map(value))]))
+        return list({self._seen.shape(value)[2:]: value.name for value in made if self._is_map(value)}.values())
+
+    @cached_property
+    def _largest_stride(self) -> int:
+        return int(max([1, *map(self._stride, self._convolved)]))
 
     @cached_property
     def grain(self) -> int:
@@ -138,11 +143,15 @@ class Resizer:
         vector[self._axes] = spatial
         return vector
 
+    def _inner_sides(self, side: int) -> np.ndarray:
+        """The height and width that the layers get, where the image's are fixed."""
+        return np.round(self._sides * side / self.side / self.grain) * self.grain
+
     def _shrunk(self, source: ir.Value, side: int) -> ir.Value:
         graph = source.graph
         add = partial(nodes.insert, graph[0])
         if not self.dynamic_axes:
-            sides = np.round(self._sides * side / self.side / self.grain) * self.grain
+            sides = self._inner_sides(side)
             scales = self._by_axis((sides + 0.01) / self._sides, 1, np.float32)  # The size is rounded down.
             return add("Resize", [source, *_resize_operands(graph, scales)], NODE, mode="linear")
         # In whole numbers, which a lower precision leaves alone.
@@ -167,6 +176,20 @@ class Resizer:
                 node.resize_inputs(3)
                 nodes.set_operand(node, 2, factors)
 
+    def _rescale_reshape(self, node: ir.Node, side: int) -> None:
+        """A stored shape that ends in a map's height and width, or in their product, as in a shuffle or attention."""
+        if operator(node) != "Reshape" or self.dynamic_axes or (stored := nodes.constant(node.inputs[1])) is None:
+            return
+        shape = self._seen.shape(node.outputs[0])
+        for name in self._convolved:
+            full = self._seen.shapes[name][2:]
+            inner = np.ceil(self._inner_sides(side) / self._stride(name))
+            for before, after in ((full, inner), ((prod(full),), [inner.prod()])):
+                if len(shape) > 2 and shape[-len(before) :] == before:
+                    ends = np.where(stored[-len(before) :] > 0, after, stored[-len(before) :])
+                    nodes.set_operand(node, 1, np.append(stored[: -len(before)], ends).astype(np.int64))
+                    return
+
     def _free_pooling(self, node: ir.Node) -> None:
         """A window that covered its whole map becomes a global pool."""
         whole = tuple(nodes.attribute(node, "kernel_shape")) == self._seen.shape(node.inputs[0])[2:]
@@ -185,6 +208,7 @@ class Resizer:
         for node in model.graph:
             if node.name in self._trunk:
                 self._free_upsampling(node)
+                self._rescale_reshape(node, side)
             if node.op_type in POOLS and not self.dynamic_axes:
                 self._free_pooling(node)
         self._resize_back(model, source)
@@ -267,6 +291,9 @@ class DecoderResizer(Resizer):
     def grain(self) -> int:
         return max(self._largest_stride, 4)
 
+    def _inner_sides(self, side: int) -> np.ndarray:
+        return np.ceil(self._sides * side // self.side / self.grain) * self.grain
+
     def _shrunk(self, source: ir.Value, side: int) -> ir.Value:
         """Boxes need one scale for both axes, so the image keeps its proportions and is padded to the grain."""
         add = partial(nodes.insert, source.graph[0])
@@ -277,7 +304,7 @@ class DecoderResizer(Resizer):
             grains = self._by_axis(self.grain, 1)
             after = add("Mod", [add("Sub", [before, add("Shape", [smaller])]), grains])
             return add("Pad", [smaller, add("Concat", [before, after], axis=0)], f"{NODE}.pad")
-        missing = self._by_axis(-(self._sides * scales[self._axes]).astype(int) % self.grain, 0)
+        missing = self._by_axis(self._inner_sides(side) - (self._sides * scales[self._axes]).astype(int), 0)
         return add("Pad", [smaller, np.append(before, missing)], f"{NODE}.pad") if missing.any() else smaller
 
     def apply(self, model: ir.Model, side: int) -> None:

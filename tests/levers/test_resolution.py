@@ -116,3 +116,23 @@ def test_no_pooling_window_outgrows_its_map():
     assert plans.choices[0].levels == (64, 60, 56, 52)
     operators = [node.op_type for node in plans.student(plans.everything.last, None).model.graph]
     assert "GlobalAveragePool" in operators
+
+
+def test_attention_with_stored_shapes_runs_on_the_fewer_cells():
+    b = Builder()
+    x = b.conv(b.input("image", [1, 3, SIDE, 2 * SIDE]), 3, 12, stride=8)
+    cells = b.Reshape(x, ints(1, 2, 6, 8 * 16))
+    odds = b.Softmax(b.MatMul(b.Transpose(cells, perm=[0, 1, 3, 2]), cells))
+    x = b.Add(x, b.Reshape(b.MatMul(cells, odds), ints(1, 12, 8, 16)))
+    loaded, _, plans = planned(b.model(y=b.head(x, 12)), squares(16, SIDE, 2 * SIDE)[0], ["resolution"])
+    shapes = trace(plans.student(at_side(plans, 32), None).model, loaded.feed).shapes
+    assert shapes[odds] == (1, 2, 4 * 8, 4 * 8)
+
+
+def test_a_detector_of_wide_images_is_padded_and_not_stretched():
+    images, centres = squares(16, SIDE, 104)
+    _, _, plans = planned(anchor_free(width=104), images, ["resolution"])
+    smaller = open_session(plans.skeleton(at_side(plans, 48)))
+    for image, centre in zip(images, centres, strict=True):
+        boxes = confident_boxes(smaller.run(None, {"image": image[None]}))
+        assert np.abs(boxes[:, :2].mean(0) - centre).max() < 7
