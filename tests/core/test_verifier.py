@@ -57,17 +57,19 @@ def test_a_point_of_accuracy_cannot_be_shown_on_a_handful(digits):
     )
 
 
-def test_every_class_is_calibrated_on_and_a_rare_one_is_verified_too(random):
+@pytest.mark.parametrize("split", ["fit", "verify"])
+def test_every_class_is_calibrated_on_and_a_rare_one_is_verified_too(random, split):
+    def evidence_of(choices):
+        loaded = Replay({"y": logits(random, choices, 5)}, {"y": softmax}).loaded
+        return Evidence(loaded, DEFAULT, 600), loaded.samples
+
     choices = random.integers(1, 4, COUNT)
-    model = Replay({"y": logits(random, choices, 5)}, {"y": softmax})
-    rare = model.loaded.samples.fit[[33, 34]]
-    choices[rare] = 0
-    loaded = Replay({"y": logits(random, choices, 5)}, {"y": softmax}).loaded
-    evidence = Evidence(loaded, DEFAULT, 600)
-    assert set(rare) <= set(loaded.samples.fit)
+    choices[getattr(evidence_of(choices)[1], split)[-2:]] = 0
+    evidence, samples = evidence_of(choices)
+    assert np.sum(choices[getattr(samples, split)] == 0) == 2
     evidence.cover_classes()
-    assert set(choices[evidence.covering]) == set(choices[loaded.samples.verify]) == {0, 1, 2, 3}
-    assert not set(loaded.samples.fit) & set(loaded.samples.verify)
+    assert set(choices[evidence.covering]) == set(choices[samples.verify]) == {0, 1, 2, 3}
+    assert not {*samples.fit, *evidence.covering} & set(samples.verify)
 
 
 @pytest.mark.parametrize(
