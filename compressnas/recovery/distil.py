@@ -21,7 +21,7 @@ from compressnas.graph.storage import to_bytes
 from compressnas.quality.heads import SCALES
 from compressnas.recovery.refit import rescale_scores
 from compressnas.recovery.student import Student
-from compressnas.training.augment import MILD, Augmenter
+from compressnas.training.augment import MILD, STRONG, Augmenter, Views
 from compressnas.training.batches import Batches, FittingSamples
 from compressnas.training.checkpoint import Checkpoint
 from compressnas.training.compute import mixed_precision
@@ -37,6 +37,8 @@ CHECKS = 6
 HELD_OUT_BYTES = 300e6
 CPU_BATCH, GPU_BATCH = 32, 256  # At most.
 LEAST_GPU_BATCHES = 8  # In an epoch.
+STRONG_VIEWS_FROM_EPOCHS = 50
+PASSES_PER_STEP = 3.5  # What a sample's training costs a CPU, in passes through the teacher.
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Distiller:
         self._network = teacher.executor(student.model)
         self._reference = student.reference(teacher)
         self._features = _feature_names(student, teacher)
-        self.views = MILD
+        self.views: Views | None = None  # Unless it is set, `run` chooses by the time that it has.
         self._held: list[tuple[Values, Values]] = []
         random = np.random.default_rng(seed)
         size = _batch_size(teacher)
@@ -94,9 +96,10 @@ class Distiller:
 
     def _example(self, tensors: dict[str, Tensor]) -> _Example:
         inputs, labels = self._samples.read(tensors)
-        inputs = self._augmenter.viewed(inputs, tensors["noise"], self.views)
+        views = self.views or MILD
+        inputs = self._augmenter.viewed(inputs, tensors["noise"], views)
         # A crop moves each pixel's label, and a mixture of two images has the label of neither.
-        if labels is not None and self._augmenter.active and (labels.numel() > len(labels) or self.views.mixes):
+        if labels is not None and self._augmenter.active and (labels.numel() > len(labels) or views.mixes):
             labels = None
         with mixed_precision(self._teacher.device):
             return _Example(inputs, self._reference.advance(dict(inputs), keep=self._features), labels)
@@ -137,6 +140,14 @@ class Distiller:
         curves = [teacher.by_scale(self._network.advance(dict(x)), y, SCALES[8:33:3]) for x, y in self._held]
         return float(torch.stack(curves).mean(0).amin(1).sum().nan_to_num(math.inf, math.inf))
 
+    def _views_for(self, seconds: float) -> Views:
+        """A classifier of photos that will see each of them often learns more from views that stray far."""
+        teacher = self._teacher
+        epochs = seconds / (PASSES_PER_STEP * teacher.seconds_per_sample * len(teacher.samples.fit))
+        many_epochs = self._samples.resident or epochs >= STRONG_VIEWS_FROM_EPOCHS
+        classifies = all(head.kind == "classes" for head in teacher.heads)
+        return STRONG if many_epochs and classifies and self._augmenter.has_photos else MILD
+
     def _checkpoint(self) -> Checkpoint:
         """Shared by the students of one plan, whose refits differ with the time that they had."""
         teacher = self._teacher
@@ -150,6 +161,7 @@ class Distiller:
     def run(self, seconds: float, advance: Callable[[float], None] = lambda share: None) -> History:
         """Train for at most this long, and store the best weights in the student."""
         teacher = self._teacher
+        self.views = self.views or self._views_for(seconds)
         steps = max(FIRST_ROUND_EPOCHS * len(teacher.samples.fit) // self._batches.size, FIRST_ROUND_STEPS)
         held = max(int(0.01 * seconds / teacher.seconds_per_sample), 32)
         validation = Validation(partial(self._held_out_loss, held), CHECKS, pretrained=True)

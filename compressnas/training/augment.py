@@ -39,6 +39,7 @@ class Views:
 
 
 MILD = Views()
+STRONG = Views(zoom=(0.6, 1.25), zoomed=0.3, zooms_from_side=0, colour=0.2, mixup=0.25, cutmix=0.35)
 
 
 def image_input(interface: Interface, shapes: Mapping[str, Any]) -> tuple[str, tuple[int, int]] | None:
@@ -137,6 +138,11 @@ class Augmenter:
     @property
     def active(self) -> bool:
         return self._image is not None
+
+    @property
+    def has_photos(self) -> bool:
+        """Whether the inputs are images whose mirror images are as natural as they are."""
+        return self._mirror
 
     @staticmethod
     @torch.no_grad()

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from compressnas.recovery.distil import Distiller
 from compressnas.training import batches, steps
-from compressnas.training.augment import Augmenter, Views
+from compressnas.training.augment import STRONG, Augmenter
 from compressnas.training.batches import Batches, Piece
 from compressnas.training.compute import without_tf32
 from compressnas.training.optimiser import Soap
@@ -17,7 +17,6 @@ from compressnas.training.teacher import Teacher
 from compressnas.training.trainer import Budget, Trainer, TrainingRecipe
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-EVERY_CHANGE = Views(zoom=(0.5, 1.3), zooms_from_side=0, colour=0.2, mixup=0.3, cutmix=0.3)
 
 
 class HostTensors(TorchDispatchMode):
@@ -40,7 +39,7 @@ def test_only_the_draws_of_a_step_come_from_the_host_and_nothing_goes_back(monke
     teacher.network.to("meta")
     monkeypatch.setattr(batches, "_room_for_samples", lambda device: 1e9)
     distiller = Distiller(student, teacher, augmenter, 0)
-    distiller.views = EVERY_CHANGE
+    distiller.views = STRONG
     distiller.trainer.stepper.step(1e-3)  # It uploads the constants.
     with HostTensors() as seen:
         for _ in range(2):  # The second finds new bases.
