@@ -30,7 +30,7 @@ OFFSETS = (-0.05, -0.02, -0.005, 0.02, 0.05)  # Of the true fidelity, from the f
 SAMPLE_COUNTS = (32, 100, 250, 500, 1000)
 POWER_SAMPLES, POWER_REPEATS = 500, 4
 TUNING_SAMPLES, TRUTH_SAMPLES = 1200, 5000
-STRENGTHS = {"noise": np.geomspace(0.01, 0.8, 9), "pruning": np.linspace(0.04, 0.84, 9)}
+STRENGTHS = {"noise": np.geomspace(0.02, 2, 14), "pruning": np.linspace(0.05, 0.96, 14)}
 
 
 def damaged(model: onnx.ModelProto, how: str, strength: float, seed: int) -> bytes:

@@ -12,6 +12,7 @@ from compressnas.graph.nodes import REARRANGING, ancestors, attribute, operator
 Outputs = Mapping[str, np.ndarray]  # One sample's outputs by name, each still with its batch axis.
 
 _PASSING = (*REARRANGING, "Cast", "ai.onnx.ml.ZipMap")
+_POOLING = ("ReduceMean", "ReduceMax", "GlobalAveragePool", "GlobalMaxPool", "Slice", "Gather")
 _SELECTING = ("NonMaxSuppression", "TopK", "NonZero")
 MAX_ROWS = 4096  # Of each example, where a statistic needs no more.
 
@@ -72,13 +73,20 @@ class Output:
     def keeps_its_shape(self) -> bool:
         return all(example.shape == self.shape for example in self.examples)
 
-    @property
-    def last_operator(self) -> str:
-        """The last one that does more than move values."""
+    def _last_operator(self, passing: Sequence[str]) -> str:
         node = self.value.producer()
-        while operator(node) in _PASSING:
+        while operator(node) in passing:
             node = node.inputs[0].producer()
         return operator(node)
+
+    @property
+    def is_assembled(self) -> bool:
+        """Whether it is put together from parts that were computed apart."""
+        return self._last_operator(_PASSING) in ("Concat", "ScatterND")
+
+    @property
+    def from_sigmoid(self) -> bool:
+        return self._last_operator((*_PASSING, *_POOLING)) == "Sigmoid"
 
     @property
     def from_linear_layer(self) -> bool:

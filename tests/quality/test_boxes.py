@@ -98,3 +98,7 @@ def test_samples_without_detections_show_nothing(random):
     boxes, scores = objects(random)
     quality = Replay(tables("yolov8", boxes, scores / 100), {"y": joined}).assess()
     assert quality.bound(0.9) == 0 and "detects nothing" in quality.worst.lacking
+
+
+def test_key_points_between_zero_and_one_are_no_boxes(random):
+    assert Replay({"y": random.random((60, 17, 3), np.float32)}, {"y": joined}).kinds == {"y": "regression"}

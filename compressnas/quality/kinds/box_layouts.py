@@ -151,14 +151,15 @@ def _with_scoring(layout: Layout, examples: Sequence[Outputs], beside_coordinate
     if scores.shape[1] < 2 or not beside_coordinates:
         return layout
     # A class excludes the others, where objectness comes with one of them.
-    first = scores[:, 0] > CONFIDENT
-    objectness = np.mean(scores[first, 1:].max(1) > CONFIDENT) > 0.7 if first.any() else layout.scores.axis != 1
-    return replace(layout, objectness=bool(objectness))
+    first, usual = scores[:, 0] > CONFIDENT, layout.scores.axis != 1  # It is usual where the fields come last.
+    if not first.any():
+        return replace(layout, objectness=usual)
+    return replace(layout, objectness=bool(np.mean(scores[first, 1:].max(1) > CONFIDENT) > (0.7 if usual else 0.98)))
 
 
 def _in_one_output(output: Output, stated: bool) -> Layout | None:
     examples = _examples([output])[:EXAMPLES] if output.examples[0].size > 1e5 else _examples([output])
-    assembled = stated or output.is_selection or output.last_operator in ("Concat", "ScatterND")
+    assembled = stated or output.is_selection or output.is_assembled
     for axis in _column_axes(output):
         table = _all_rows(Columns(output.name, axis), examples)
         width = table.shape[1]
@@ -179,7 +180,9 @@ def _in_one_output(output: Output, stated: bool) -> Layout | None:
                     columns(first, first + 4), columns(score, score + 1), columns(label, label + 1), extras=extras
                 )
         stop = 4 + int(np.append(unit[4:], False).argmin())
-        if stop > 4 and (assembled or (stop == width and not unit[:4].any())):
+        # Where the coordinates lie between 0 and 1 too, only many rows of little confidence tell boxes from key points.
+        sparse = len(table) > width * len(examples) and np.median(table[:, 4]) < CONFIDENT / 2
+        if stop > 4 and ((assembled and sparse) if unit[:4].any() else (assembled or stop == width)):
             layout = Layout(columns(0, 4), columns(4, stop), extras=columns(stop, None) if stop < width else None)
             return _with_scoring(layout, examples, beside_coordinates=True)
     return None

@@ -39,7 +39,7 @@ def _class_axis(output: Output, context: Context, stated: bool) -> int | None:
         return None
     if output.sums_to_one(wide[-1]):
         return wide[-1]
-    if output.last_operator == "Sigmoid":
+    if output.from_sigmoid:
         return None
     if stated or (output.from_linear_layer and CLASS_NAME.search(output.name)):
         return wide[-1]
@@ -135,7 +135,7 @@ class Classes(OutputKind):
         parts = Parts.of(output, None)
         if (axis := _class_axis(output, context, stated)) is not None:
             return cls(names, output.shape, Scores.of(output, axis, context.sample_count), parts=parts)
-        if output.last_operator == "Sigmoid" or (stated and output.within_unit_range):
+        if output.from_sigmoid or (stated and output.within_unit_range):
             return cls(names, output.shape, threshold=0.5, parts=Parts.of(output, len(output.shape) - 1))
         named = output.from_linear_layer and CLASS_NAME.search(output.name)
         return cls(names, output.shape, threshold=0.0, parts=parts) if stated or named else None
