@@ -9,7 +9,6 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from compressnas.errors import InputError, first_line
-from compressnas.graph.limits import check_limits  # noqa: F401
 
 MAX_MODEL_BYTES = 2**31 - 1  # One protobuf message, since the result is one file.
 _MAP_TYPE = "compressnas.map_type"
