@@ -9,6 +9,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when ONNX Runtime loads.
 from compressnas.errors import CompressnasError, InputError, TargetError  # noqa: E402
 
 if TYPE_CHECKING:
+    from compressnas.commands.compare import compare
     from compressnas.commands.compress import compress
     from compressnas.commands.export import export
     from compressnas.commands.inspect import inspect
@@ -21,10 +22,10 @@ if TYPE_CHECKING:
     from compressnas.spaces.family import Choices, Task
     from compressnas.spaces.widths import Widths
 
-_COMMANDS = ("compress", "export", "inspect", "measure", "predict", "profile", "search", "targets")
+_COMMANDS = ("compare", "compress", "export", "inspect", "measure", "predict", "profile", "search", "targets")
 
 __all__ = ["Choices", "CompressnasError", "InputError", "Result", "TargetError", "Task", "Widths"]
-__all__ += ["compress", "export", "inspect", "measure", "predict", "profile", "search", "targets"]
+__all__ += ["compare", "compress", "export", "inspect", "measure", "predict", "profile", "search", "targets"]
 
 # Imported on first use, so that a command pays for torch only if it needs it.
 _HOMES = {name: f"commands.{name}" for name in _COMMANDS}

@@ -63,10 +63,14 @@ def _say(text: str, error: bool = False) -> None:
     typer.echo("\n".join(map(printable, text.split("\n"))), err=error)
 
 
+def _say_notes(report: dict[str, Any]) -> None:
+    for note in report.get("notes", ()):
+        _say(f"Note: {note}", error=True)
+
+
 def _conclude(found: Any) -> None:
     results = found if isinstance(found, list) else [found]
-    for note in results[0].report.get("notes", ()):
-        _say(f"Note: {note}", error=True)
+    _say_notes(results[0].report)
     for result in results:
         missed = result.status == "missed"
         reasons = result.report.get("dropped_levers", {})
@@ -189,6 +193,33 @@ def export(
 ) -> None:
     """Write a model as one ONNX file, with an engine on a TensorRT target, checked there."""
     _conclude(_call("export", locals()))
+
+
+@app.command()
+def compare(
+    original: Model,
+    other: Annotated[str, Argument(help="A model with the same inputs and outputs, to judge as its replacement.")],
+    data: Annotated[str, Option(help=_DATA_HELP)],
+    target: Target = "local",
+    min_fidelity: Annotated[float | None, Option(help="Exit 3 unless this fidelity is shown.")] = None,
+    max_drop: Annotated[float | None, Option(help="Exit 3 unless the drop is shown to be within this.")] = None,
+    confidence: Confidence = 0.9,
+    outputs: Outputs = None,
+    threads: Threads = None,
+    batch: Batch = None,
+    percentile: Percentile = None,
+    ort_library: OrtLibrary = None,
+    shape: Shape = None,
+    tokenizer: Tokenizer = None,
+    preprocess: Preprocess = None,
+    as_json: Json = False,
+) -> None:
+    """Time two models on the target, and judge the second against the first."""
+    report = _call("compare", locals())
+    _say_notes(report)
+    _say(json.dumps(report, indent=2) if as_json else report["message"])
+    if report["status"] == "missed" and (min_fidelity is not None or max_drop is not None):
+        raise typer.Exit(GOAL_MISSED)
 
 
 @app.command()

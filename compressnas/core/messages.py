@@ -78,12 +78,30 @@ def _allowed_speedup(verdict: Verdict) -> str:
     return f" By estimate, the floor allows --speedup {allowed:g}."
 
 
+def _speed(verdict: Verdict, percentile: float | None) -> str:
+    timing = verdict.timing
+    times = f"{timing.latency_ms.value:.3g} ms against {timing.original_ms.value:.3g} ms"
+    return f"{times}, {timing.speedup.value:.2f}x ({_how_timed(verdict, percentile)})"
+
+
+def describe_comparison(verdict: Verdict, name: str, percentile: float | None) -> str:
+    """Of a model that the user brought."""
+    assert verdict.quality is not None
+    text = f"{name} takes {_speed(verdict, percentile)}, at {describe_quality(verdict.quality, verdict.floor)}."
+    if verdict.fault:
+        return f"{text} It is no drop-in replacement: {verdict.fault}."
+    if verdict.good_enough:
+        return f"{text} That is within the floor."
+    cause, advice = describe_shortfall(verdict.quality, verdict.floor)
+    return f"{text} {cause}.{advice}"
+
+
 def describe(verdict: Verdict, percentile: float | None) -> str:
     timing, quality, floor, how = verdict.timing, verdict.quality, verdict.floor, _how_timed(verdict, percentile)
     before, after = timing.original_ms.value, timing.latency_ms.value
     if quality is None:
         return f"The model takes {after:.3g} ms ({how}), and the target's outputs match the ONNX file's."
-    speed = f"{after:.3g} ms against {before:.3g} ms, {timing.speedup.value:.2f}x ({how})"
+    speed = _speed(verdict, percentile)
     kept = describe_quality(quality, floor)
     if not verdict.in_time:
         reachable = f"the lowest reachable latency is {speed}, at {kept}"

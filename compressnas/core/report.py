@@ -15,6 +15,7 @@ from compressnas.core.result import TOOL, Result
 from compressnas.core.verifier import Verdict
 from compressnas.devices.base import Engine
 
+_POSITIONAL = ("model", "original", "other")
 _UNKNOWN = ("original_ms", "latency_ms", "predicted_ms", "speedup", "fidelity", "metric")
 
 
@@ -32,7 +33,7 @@ def command_line(function: Callable[..., Any], arguments: Mapping[str, Any]) -> 
         texts = [*map(str, parts)] if repeated else [",".join(map(str, parts))]
         flag = f"--{name.replace('_', '-')}"
         for text in texts if value != parameter.default else ():
-            words += [text] if name == "model" else [flag] if value is True else [flag, text]
+            words += [text] if name in _POSITIONAL else [flag] if value is True else [flag, text]
     return shlex.join(words)
 
 

@@ -42,8 +42,8 @@ class Floor:
             return False
         if self.max_drop is None or quality.metric is None:
             return True
-        whole = quality.metric.name == "metric" or min(output.ceiling for output in quality.outputs) >= LEAST_CEILING
-        return whole and drop <= self.max_drop + 1e-9
+        keeps_classes = min(output.ceiling for output in quality.outputs) >= LEAST_CEILING
+        return (keeps_classes or quality.metric.is_the_users) and drop <= self.max_drop + 1e-9
 
     def looks_met(self, quality: "Quality", slack: float = 0.0) -> bool:
         """By the point estimates, with `slack` of fidelity to spare. Enough to choose by, never to grant a verdict."""

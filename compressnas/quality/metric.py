@@ -28,6 +28,7 @@ class Scored(ABC):
     outputs: tuple[str, ...]  # That it speaks of.
     result: float
     original: float
+    is_the_users = False
 
     @abstractmethod
     def drop_bound(self, confidence: float, repeats: float = 1) -> float:
@@ -67,6 +68,7 @@ class CustomScore(Scored):
     """A user's function of all the outputs. It need not add up over samples, so its bound comes from resampling."""
 
     name = "metric"
+    is_the_users = True
 
     def __init__(self, function: Metric, outputs: tuple[str, ...], pairs: Sequence[Pair], groups: np.ndarray) -> None:
         self.outputs = outputs

@@ -90,3 +90,17 @@ def test_running_out_of_memory_gets_one_line(command, monkeypatch):
     monkeypatch.setattr("compressnas.core.model.open_session", exhausted)
     status, _, errors = command("measure model.onnx")
     assert status == 2 and errors.startswith("Error: there is not enough memory") and len(errors.splitlines()) == 1
+
+
+def test_compare_judges_any_model_on_all_the_samples(command):
+    model = onnx.load("model.onnx")
+    last = next(tensor for tensor in model.graph.initializer if list(tensor.dims) == [10])
+    last.CopyFrom(onnx.numpy_helper.from_array(np.float32([0] * 9 + [-1000]), last.name))
+    onnx.save(model, "no_nines.onnx")
+    status, out, _ = command("compare model.onnx no_nines.onnx --data samples.npz --json")
+    found = json.loads(out)
+    assert (status, found["status"], found["samples"]["verify"]) == (0, "missed", 797)
+    assert 8 < found["metric"]["original"] - found["metric"]["result"] < 12 and found["speedup"] > 0
+    assert command("compare model.onnx no_nines.onnx --data samples.npz --max-drop 1")[0] == 3
+    onnx.save(PATTERNS["crnn"]()[0], "crnn.onnx")
+    assert command("compare model.onnx crnn.onnx --data samples.npz")[0] == 2
