@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -63,9 +64,13 @@ class _Replay:
                 self._step(pieces)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        if not any(str(warning.message).startswith(_WAITED) for warning in caught):
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.device(self._device), torch.cuda.graph(graph, stream=torch.cuda.Stream(self._device)):
+        if any(str(warning.message).startswith(_WAITED) for warning in caught):
+            return
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream(self._device)
+        # The user's model decides which kernels run, and some cannot be recorded. Recording changes no tensor.
+        with suppress(RuntimeError):
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
                 self._step(pieces)
             self.graph, self._inputs = graph, pieces
 
@@ -96,20 +101,19 @@ class Stepper:
     def prepared(self, piece: Piece) -> Any:
         return self._batches.prepare(moved(piece, self._device).tensors)
 
-    def _clear_gradients(self) -> None:
-        for weight in self._weights:
-            weight.grad = None
-
     def _descend(self, pieces: Sequence[Piece]) -> None:
-        for piece in pieces:
-            loss = self._loss(self.prepared(piece)) * (piece.count / self._batches.size)
-            if loss.requires_grad:
-                loss.backward()
-            self._total += loss.detach()
-        if self._max_gradient_norm is not None:
-            self._total += nn.utils.clip_grad_norm_(self._weights, self._max_gradient_norm)
-        self.optimiser.update()
-        self._clear_gradients()
+        try:
+            for piece in pieces:
+                loss = self._loss(self.prepared(piece)) * (piece.count / self._batches.size)
+                if loss.requires_grad:
+                    loss.backward()
+                self._total += loss.detach()
+            if self._max_gradient_norm is not None:
+                self._total += nn.utils.clip_grad_norm_(self._weights, self._max_gradient_norm)
+            self.optimiser.update()
+        finally:  # A step that failed must leave nothing for the next.
+            for weight in self._weights:
+                weight.grad = None
 
     def step(self, rate: float) -> None:
         replayable = self.optimiser.begin(rate) and self._device.type == "cuda"
@@ -119,7 +123,6 @@ class Stepper:
                 descend(self._batches.pieces())
                 return
             except (MemoryError, RuntimeError) as error:
-                self._clear_gradients()
                 if not is_out_of_memory(error) or self._batches.size == 1:
                     raise
                 if self._batches.piece_size == 1:

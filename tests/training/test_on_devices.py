@@ -1,5 +1,9 @@
 """A step away from the CPU. The meta device has no values, so reading one fails as mixing devices does."""
 
+import warnings
+from contextlib import contextmanager
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -45,6 +49,54 @@ def test_only_the_draws_of_a_step_come_from_the_host_and_nothing_goes_back(monke
         for _ in range(2):  # The second finds new bases.
             distiller.trainer.stepper.step(1e-3)
     assert [name for name in seen.operators if name != "lift_fresh"] == ["_to_copy"] * 4  # Rows and noise, twice.
+
+
+@pytest.fixture
+def stand_in_graphs(monkeypatch):
+    """Stands in for CUDA's graphs, and gives the list of their recordings and replays."""
+    events = []
+
+    @contextmanager
+    def recording(graph, stream):
+        events.append("record")
+        yield
+
+    for name, stand_in in {
+        "CUDAGraph": lambda: SimpleNamespace(replay=lambda: events.append("replay")),
+        "Stream": lambda device: None,
+        "graph": recording,
+        "get_sync_debug_mode": lambda: 0,
+        "set_sync_debug_mode": lambda mode: None,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return events
+
+
+def test_a_step_is_recorded_once_its_shapes_repeat_and_replayed_on_new_values(stand_in_graphs):
+    seen = []
+    replay = steps._Replay(lambda pieces: seen.append(pieces[0].tensors["x"]), torch.device("cpu"))
+    for value, size in enumerate([1, 2, 2, 2, 2, 3, 2]):
+        replay([Piece({"x": torch.full((size,), value)})])
+    assert stand_in_graphs == ["record", "replay", "replay"]
+    assert [x.tolist() for x in seen] == [[0], [1, 1], [2, 2], [6, 6], [6, 6], [5, 5, 5]]
+
+
+@pytest.mark.parametrize("fault", ["waits", "cannot be recorded"])
+def test_a_step_that_cannot_be_replayed_runs_as_it_is(stand_in_graphs, fault):
+    taken = []
+
+    def step(pieces):
+        if fault == "waits":
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+        elif stand_in_graphs:
+            stand_in_graphs.clear()
+            raise RuntimeError("operation not permitted when stream is capturing")
+        taken.append(pieces)
+
+    replay = steps._Replay(step, torch.device("cpu"))
+    for _ in range(6):
+        replay([Piece({"x": torch.ones(2)})])
+    assert len(taken) == 6 and replay.graph is None
 
 
 def _fitted_line(device):
