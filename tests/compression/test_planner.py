@@ -11,7 +11,6 @@ from compressnas.compression.profiling import cover
 from compressnas.core.goals import Goal
 from compressnas.core.measuring import Measurer
 from compressnas.core.model import load_model
-from compressnas.devices.onnx_runtime import OnnxRuntime
 from compressnas.devices.opening import open_device
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.table import TableFile
@@ -28,7 +27,7 @@ def latency(digits):
 
 def test_a_covered_model_is_not_timed_again(latency, monkeypatch):
     function, measurer = latency
-    monkeypatch.delattr(OnnxRuntime, "profile")
+    monkeypatch.setattr(measurer.device, "profile", lambda *jobs: pytest.fail("It was timed again."))
     cover(function.layers, measurer.device, TableFile.for_device(measurer.device), seconds=60)
     plans = function.layers.plans
     assert 0 < function.one(plans.everything.last) < function.one(plans.original)
