@@ -155,7 +155,8 @@ class Distiller:
         shapes = [tensor.shape for tensor in self._network.parameters()]
         heads = [(head.value, head.class_axis) for head in teacher.heads]
         kept = [(name, axis, stay.tolist()) for name, axes in self._student.kept.items() for axis, stay in axes.items()]
-        setting = teacher.samples.key, teacher.device.type, self._seed
+        # Weights from another split may have learned the samples that verify this run.
+        setting = teacher.samples.key, np.sort(teacher.samples.fit).tobytes(), teacher.device.type, self._seed
         return Checkpoint(content_key(to_bytes(teacher.model), layers, shapes, heads, sorted(kept), *setting))
 
     def run(self, seconds: float, advance: Callable[[float], None] = lambda share: None) -> History:

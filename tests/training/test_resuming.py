@@ -40,7 +40,7 @@ def test_a_plan_is_kept_for_its_goal_until_it_has_been_distilled(resnet):
     assert saved.load() is None
 
 
-def test_a_distillation_goes_on_for_its_plan_and_for_no_other(resnet, monkeypatch, tmp_path):
+def test_a_distillation_goes_on_only_for_its_plan_and_its_split(resnet, monkeypatch, tmp_path):
     _, teacher, plans = resnet
     monkeypatch.setenv("COMPRESSNAS_CACHE", str(tmp_path))
     monkeypatch.setattr(Checkpoint, "due", True)
@@ -55,3 +55,5 @@ def test_a_distillation_goes_on_for_its_plan_and_for_no_other(resnet, monkeypatc
         return distiller._checkpoint().load()["history"]["steps"]
 
     assert [steps_after_one_more(share) for share in (0.5, 0.5, 0.9)] == [1, 2, 1]
+    monkeypatch.setattr(teacher.samples, "fit", teacher.samples.fit[1:])
+    assert steps_after_one_more(0.5) == 1
