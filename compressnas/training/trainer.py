@@ -21,7 +21,7 @@ DIVERGED, BACK_OFF = 2, 3  # By how much a loss has risen when it counts as dive
 GPU_STEPS_UNCHECKED = 16  # Looking for a loss that is not finite makes the host wait.
 ROUND_GROWTH = 3
 LAST_ROUND_WITHIN = 5  # A round takes all the time that is left, if that is less than this many times its own.
-ROUND_GAIN, LEAST_GAIN = 0.02, 1e-3  # Of the held-out loss, relative and absolute, that earn another round.
+ROUND_GAIN, LEAST_GAIN = 0.02, 3e-3  # Of the held-out loss, relative and absolute, that earn another round.
 PATIENCE, CHECK_GAIN = 3, 0.01  # A round ends once so many checks together have gained less.
 
 
