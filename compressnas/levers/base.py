@@ -82,7 +82,8 @@ class Lever:
         self.choices: list[Choice] = []
 
     def effects(self) -> Sequence[Effect]:
-        raise NotImplementedError
+        """What each choice does to the layers."""
+        return []
 
     def variant(self, number: int, spread: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Its levels in the numbered model that is timed for the table. `spread` has levels near that model's size."""
@@ -106,7 +107,7 @@ class Lever:
 
     def price_by_running(self, teacher: Teacher, seconds: float, findings: Findings) -> Damage:
         """A mean over the samples that there was time for. What it learns on the way goes into `findings`."""
-        raise NotImplementedError
+        return [np.zeros(len(choice.levels)) for choice in self.choices]
 
     def apply(self, student: Student, amounts: Sequence[int], findings: Findings | None) -> None:
         """Edit the student. Without findings only its shape counts: it is built to be timed."""

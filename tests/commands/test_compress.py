@@ -52,8 +52,10 @@ def test_the_result_is_a_drop_in_replacement(watched, digits):
     result, before, *_ = watched
     after = onnx.load(result.path)
     onnx.checker.check_model(after, full_check=True)
-    for field in ("opset_import", "ir_version", "metadata_props", "doc_string"):
+    for field in ("ir_version", "metadata_props", "doc_string"):
         assert getattr(after, field) == getattr(before, field)
+    opsets = [[(opset.domain, opset.version) for opset in model.opset_import] for model in (before, after)]
+    assert opsets[0] == opsets[1]
     assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
     assert {node.domain for node in after.graph.node} == {""}
     samples = np.load(digits / "samples.npz")
@@ -106,7 +108,7 @@ def test_with_a_table_and_no_device_everything_is_said_to_be_predicted(digits, t
     table = json.loads(path.read_text())
     table["identity"]["device"] = "a colleague's machine"
     path.write_text(json.dumps(table))
-    monkeypatch.delattr(OnnxRuntime, "time")
+    monkeypatch.setattr(OnnxRuntime, "time", None)
     result = compress(digits, tmp_path / "out", speedup=1.5, table=path)
     assert (result.status, result.latency_ms) == ("predicted", None)
     assert "predicted" in result.report["message"] and "not measured" in result.report["message"]
