@@ -57,7 +57,7 @@ class CandidateBuilder:
         self._evidence, self._floor, self._measurer, self._clock = evidence, floor, measurer, clock
         affordable = int(JUDGING * clock.limit / teacher.seconds_per_sample)
         self._judged = teacher.samples.choose[: np.clip(affordable, FEWEST_JUDGED, MOST_JUDGED)]
-        self.finishing_seconds = 1 + 2 * len(self._judged) * teacher.seconds_per_sample
+        self.finishing_seconds = min(1, 0.02 * clock.limit) + 2 * len(self._judged) * teacher.seconds_per_sample
 
     @cached_property
     def _augmenter(self) -> Augmenter:

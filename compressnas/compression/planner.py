@@ -18,6 +18,7 @@ from compressnas.strategies.summed import Summed
 # The load to aim at: close to the budget, with room for the noise of the final measurement.
 LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.945, 0.965, 0.98
 MAX_CORRECTIONS = 10
+TIMING_SECONDS = 0.8  # For one plan, where the time limit allows.
 TILT = 3.0
 LAVISH = 0.85
 
@@ -39,7 +40,15 @@ class Proposal:
 class Planner:
     """Selects the least damaging plans that fit a goal, and checks their times on the target."""
 
-    def __init__(self, latency: PlanLatency, damage: np.ndarray, device: Device | None, original_ms: float) -> None:
+    def __init__(
+        self,
+        latency: PlanLatency,
+        damage: np.ndarray,
+        device: Device | None,
+        original_ms: float,
+        timing_seconds: float = TIMING_SECONDS,
+    ) -> None:
+        self._timing_seconds = timing_seconds
         self.latency = latency
         self.plans = latency.layers.plans
         self._damage = damage
@@ -68,7 +77,7 @@ class Planner:
         loaded = self.plans.loaded
         if plan.tobytes() not in self._timed:
             self._timed[plan.tobytes()] = compare(
-                self._device, loaded.content, self.plans.skeleton(plan), loaded.feed, 0.8, loads=2
+                self._device, loaded.content, self.plans.skeleton(plan), loaded.feed, self._timing_seconds, loads=2
             )
         return self._timed[plan.tobytes()]
 

@@ -27,7 +27,7 @@ from compressnas.training.compute import reuse_freed_memory
 from compressnas.training.teacher import Teacher
 
 MOST_TIMING_SECONDS = 3.0
-WRITING_SECONDS = 1.5
+WRITING_SECONDS = 1.0
 RETRIES = 2
 RETRY, ESTIMATE = 0.08, 0.03  # Shares of the time limit.
 
@@ -87,9 +87,9 @@ class CompressionRun:
                 return verdict
         stages, clock = self._stages, self._clock
         stages.prepare(aim)
-        checking = 1.5 * self._timing_seconds + self._evidence.verifying_seconds
+        checking = self._timing_seconds + self._evidence.verifying_seconds
         checking += (
-            WRITING_SECONDS + min(2.5, 0.02 * clock.limit) + 0.03 * clock.limit / goals_left
+            WRITING_SECONDS + min(4.5, 0.02 * clock.limit) + 0.03 * clock.limit / goals_left
         )  # For second looks.
         deadline = clock.elapsed + clock.left / goals_left - checking
         try:

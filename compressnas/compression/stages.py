@@ -10,7 +10,7 @@ import numpy as np
 from compressnas.compression.candidates import Candidate, CandidateBuilder
 from compressnas.compression.damage import analyse
 from compressnas.compression.plan_latency import PlanLatency
-from compressnas.compression.planner import Planner, Proposal
+from compressnas.compression.planner import TIMING_SECONDS, Planner, Proposal
 from compressnas.compression.profiling import cover, low_precisions, plan_layers
 from compressnas.core.clock import Clock
 from compressnas.core.goals import Goal
@@ -20,7 +20,7 @@ from compressnas.latency.predictor import Predictor
 from compressnas.levers.base import Findings
 from compressnas.recovery.student import Student
 
-PROFILING, ANALYSIS = 0.06, 0.1  # Shares of the time limit.
+PROFILING, ANALYSIS, TIMING = 0.06, 0.1, 0.025  # Shares of the time limit.
 PRECISION_ANALYSIS_SECONDS = 8
 REFIT, REFIT_ALONE = 0.3, 0.8  # Of the time that one candidate has, with distillation to follow and without.
 MIN_PRECISION_GAIN = 1.1
@@ -88,7 +88,8 @@ class Stages:
                     findings = analyse(plans, builder.teacher, seconds, builder.seed, advance)
         finally:
             samples.fit = fit
-        planner = Planner(latency, findings["damage"], self.measurer.device, self.original_ms)
+        timing_seconds = min(TIMING_SECONDS, TIMING * self.clock.limit)
+        planner = Planner(latency, findings["damage"], self.measurer.device, self.original_ms, timing_seconds)
         return PricedPlans(planner, findings, calibrated_only)
 
     @cached_property

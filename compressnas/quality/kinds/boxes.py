@@ -21,7 +21,7 @@ FAINT = 0.05  # A box this confident can still be the match of a confident one.
 MAX_CANDIDATES, MAX_DETECTIONS = 1500, 200
 SUPPRESSING_OVERLAP = 0.6
 # A match earns nothing at the first of each pair, and everything from the second.
-OVERLAPS, CONFIDENCE_CHANGES = (0.5, 0.8), (0.45, 0.1)
+OVERLAPS, CONFIDENCE_CHANGES = (0.5, 0.75), (0.45, 0.1)
 PLACEMENT = 10  # The loss of a box that is off by its own size, in units of a wrong score's.
 NO_DETECTIONS = "the original detects nothing in the samples"
 
@@ -94,7 +94,7 @@ class _BoxesTally(Tally):
 
     def __init__(self, layout: Layout, extra_variances: np.ndarray | None) -> None:
         self._layout, self._extra_variances = layout, extra_variances
-        self._boxes: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # Classes, what they lost, their stakes.
+        self._boxes: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # Classes, credits and stakes.
         self._extras: list[tuple[float, float]] = []
         self._found = 0
 
@@ -107,7 +107,7 @@ class _BoxesTally(Tally):
             credits[[first, len(result.rows) + second]] = credit
         confidences = np.append(result.confidences, original.confidences)
         stakes = confidences * (confidences >= CONFIDENT)
-        self._boxes.append((np.append(result.classes, original.classes), stakes * (1 - credits), stakes))
+        self._boxes.append((np.append(result.classes, original.classes), credits, stakes))
         self._found += int(np.sum(original.confidences >= CONFIDENT))
         if layout.extras is not None and self._extra_variances is not None:
             # At the original's rows where rows keep their places: a neighbouring cell has other mask coefficients.
@@ -119,17 +119,15 @@ class _BoxesTally(Tally):
 
     def result(self, held_out: np.ndarray) -> Comparison:
         names = np.unique(np.concatenate([classes for classes, _, _ in self._boxes]))
-        lost, stake = (
-            np.array(
-                [np.bincount(names.searchsorted(boxes[0]), boxes[part], len(names)) for boxes in self._boxes], float
-            )
-            for part in (1, 2)
-        )
+        lost, missed, stake = np.zeros((3, len(self._boxes), len(names)))
+        for sample, (classes, credits, stakes) in enumerate(self._boxes):
+            for table, shares in ((lost, 1 - credits), (missed, credits == 0), (stake, 1)):
+                np.add.at(table[sample], names.searchsorted(classes), stakes * shares)
         errors = single_part(lost.sum(1), stake.sum(1))
         if self._extras:
             errors = side_by_side(errors, single_part(*np.array(self._extras).T))
         lacking = None if self._found else NO_DETECTIONS
-        return Comparison(errors, float(errors[held_out].shares.mean()), Errors(lost, stake), lacking=lacking)
+        return Comparison(errors, float(errors[held_out].shares.mean()), Errors(missed, stake), lacking=lacking)
 
 
 @dataclass(frozen=True)
