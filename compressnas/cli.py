@@ -361,5 +361,5 @@ def main() -> None:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        _say("Error: there is not enough memory for this model; free some, or give a smaller --shape or --batch.", True)
+        _say("Error: there is not enough memory; free some, raise any cap, or give a smaller --shape or --batch.", True)
         sys.exit(InputError.exit_status)

@@ -5,7 +5,9 @@ import re
 # torch on the host and on GPUs, then ONNX Runtime's arena and C++. None of them has an exception class for all cases.
 _ALLOCATION_FAILURE = re.compile(
     r"can't allocate memory|not enough memory|out of memory|_STATUS_ALLOC_FAILED"
-    r"|Failed to allocate memory|Available memory of \d+ is smaller|bad[_ ]alloc|Cannot allocate memory",
+    r"|Failed to allocate memory|Available memory of \d+ is smaller|bad[_ ]alloc|Cannot allocate memory"
+    # Under a cap on the address space, these fail first: oneDNN's kernels, a library's loading and a thread's stack.
+    r"|could not create a primitive$|failed to map segment|can't start new thread",
     re.IGNORECASE,
 )
 

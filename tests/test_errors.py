@@ -38,3 +38,9 @@ def test_our_errors_are_judged_by_their_cause():
     assert not is_out_of_memory(error)
     error.__cause__ = torch.OutOfMemoryError()
     assert is_out_of_memory(error)
+
+
+def test_what_fails_under_a_cap_on_the_address_space_is_recognised():
+    assert is_out_of_memory(RuntimeError("could not create a primitive"))
+    assert is_out_of_memory(ImportError("libtorch_cpu.so: failed to map segment from shared object"))
+    assert not is_out_of_memory(RuntimeError("could not create a primitive descriptor for a convolution"))

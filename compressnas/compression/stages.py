@@ -161,7 +161,7 @@ class Stages:
             }
         )
         self.clock.say(
-            f"{times.speedup.value:.2f}x by {', '.join(levers) or 'nothing'}: "
+            f"{times.speedup.value:.2f}x by {', '.join(levers) or 'no lever'}: "
             f"fidelity {quality.fidelity:.3f}, divergence {quality.divergence:.3g}"
         )
         return candidate

@@ -23,14 +23,12 @@ from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Trace, open_session,
 from compressnas.graph.storage import from_bytes, read_model
 from compressnas.graph.structure import post_processing
 from compressnas.latency.layers import Layer, layers_of
-from compressnas.samples.catalogue import open_arrays, open_source
-from compressnas.samples.dataset import Samples
-from compressnas.samples.preprocess import parse_preprocess
 
 if TYPE_CHECKING:
     from compressnas.channels.coupling import Coupling
     from compressnas.quality.kinds.base import OutputKind
     from compressnas.quality.reference import Reference
+    from compressnas.samples.dataset import Samples
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pickle", ".safetensors", ".tar")
 _QUANTISED = re.compile(r"Quantize|QLinear|Integer$|QGemm|NBits")
@@ -45,7 +43,7 @@ class LoadedModel:
     original: ir.Model
     interface: Interface
     feed: Feed  # What is timed.
-    samples: Samples | None
+    samples: "Samples | None"
     stated_kinds: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
@@ -179,8 +177,13 @@ def load_model(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> LoadedModel:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
-    settings = parse_preprocess(preprocess) if preprocess else None
-    content, source = _onnx_content(model), None
+    content, source, settings = _onnx_content(model), None, None
+    if content is None or data is not None or preprocess:  # Timing a file need not wait for the readers of samples.
+        from compressnas.samples.catalogue import open_arrays, open_source
+        from compressnas.samples.dataset import Samples
+        from compressnas.samples.preprocess import parse_preprocess
+
+        settings = parse_preprocess(preprocess) if preprocess else None
     if content is None:
         from compressnas.core import torch_export
 
