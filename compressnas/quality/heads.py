@@ -60,6 +60,10 @@ class Head(ABC):
         """What distillation minimises."""
         return self.divergence(student, teacher)
 
+    def findings(self, teacher: "Tensor") -> float:
+        """How much the model surely finds, where the value says so. Views that lose that are unlike the data."""
+        return 0.0
+
     @abstractmethod
     def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor": ...
 
@@ -111,6 +115,9 @@ class ProbabilitiesHead(ElementwiseHead):
     """Independent probabilities, as after a sigmoid. Where few are high, those few carry the whole weight."""
 
     rate: float  # The mean probability of the rarer answer.
+
+    def findings(self, teacher: "Tensor") -> float:
+        return float(teacher.square().sum())
 
     def curvature(self, teacher: "Tensor") -> "Tensor":
         return bernoulli_curvature(teacher) / self.rate

@@ -19,6 +19,8 @@ from compressnas.training.teacher import Teacher
 MIN_SIDE = 16
 SHIFT = 8  # An image moves by at most its side over this.
 NOISE_COLUMNS = 16
+CHECKED_VIEWS = 12
+LEAST_FOUND = 0.6  # In the views, of what the model finds in the images themselves.
 SHARPNESS = -0.75  # Of the cubic kernel, as in PyTorch and OpenCV.
 
 
@@ -134,6 +136,8 @@ class Augmenter:
         self._image = image_input(teacher.samples.interface, teacher.seen.shapes)
         self._random = np.random.default_rng(seed)
         self._mirror = self._image is not None and self._mirroring_is_natural(teacher, *self._image)
+        if self._image is not None and not self._views_are_natural(teacher):
+            self._image, self._mirror = None, False
 
     @property
     def active(self) -> bool:
@@ -156,6 +160,21 @@ class Augmenter:
         others = [i for i in range(1, len(images)) if images[i].shape == images[i - 1].shape]
         change = sum(teacher.divergence(mirrored[i], plain[i]) for i in others)
         return bool(change < 0.3 * sum(teacher.divergence(plain[i - 1], plain[i]) for i in others))
+
+    @torch.no_grad()
+    def _views_are_natural(self, teacher: Teacher) -> bool:
+        """False where the model finds far less in the views, as one does whose objects always lie in set places."""
+        network, random = teacher.network, np.random.default_rng(0)
+        found = np.zeros((2, len(teacher.heads)))
+        for batch in teacher.batches(teacher.samples.fit[:CHECKED_VIEWS], 1):
+            inputs = network.start(batch.feed)
+            noise = torch.from_numpy(random.random((1, NOISE_COLUMNS), np.float32)).to(teacher.device)
+            for row, values in zip(found, (dict(inputs), self.viewed(inputs, noise, MILD)), strict=True):
+                outputs = network.advance(values)
+                row += [head.findings(outputs[head.value]) for head in teacher.heads]
+            if not found.any():  # No head can tell.
+                break
+        return bool((found[1] >= LEAST_FOUND * found[0]).all())
 
     def __call__(self, values: Values) -> Values:
         """Mild views, from the augmenter's own random numbers."""

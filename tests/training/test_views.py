@@ -5,11 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from graphs import Builder
 from torch.nn import functional as F
 
+from compressnas.core.model import load_model
 from compressnas.graph.interface import Input, Interface
 from compressnas.training.augment import MILD, NOISE_COLUMNS, Augmenter, Views, _resampled
 from compressnas.training.optimiser import Soap
+from compressnas.training.teacher import Teacher
 
 
 @pytest.fixture
@@ -73,3 +76,15 @@ def test_weights_of_one_shape_move_together_as_they_would_alone():
         return weights
 
     torch.testing.assert_close(descended([[0, 1]]), descended([[0], [1]]))
+
+
+@pytest.mark.parametrize(("stride", "natural"), [(1, True), (8, False)])
+def test_views_are_used_only_where_the_model_still_finds_things_in_them(stride, natural, random):
+    b = Builder()
+    glyph = random.choice([-1, 1], (1, 1, 8, 8)).astype(np.float32)
+    match = b.Conv(b.input("x", ["batch", 1, 32, 32]), glyph / 4, np.float32([-10]), strides=[stride] * 2)
+    places = np.zeros((24, 1, 4, 1, 4, 1), np.float32)
+    places[np.arange(24), 0, random.integers(1, 3, 24), 0, random.integers(1, 3, 24)] = 1
+    images = (places * glyph[:, :, None, :, None]).reshape(24, 1, 32, 32) + random.normal(0, 0.3, (24, 1, 32, 32))
+    teacher = Teacher(load_model(b.model(y=b.Sigmoid(match)), images), torch.device("cpu"))
+    assert Augmenter(teacher, 0).active == natural

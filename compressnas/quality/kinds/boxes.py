@@ -22,7 +22,7 @@ MAX_CANDIDATES, MAX_DETECTIONS = 1500, 200
 SUPPRESSING_OVERLAP = 0.6
 # A match earns nothing at the first of each pair, and everything from the second.
 OVERLAPS, CONFIDENCE_CHANGES = (0.5, 0.75), (0.45, 0.1)
-PLACEMENT = 10  # The loss of a box that is off by its own size, in units of a wrong score's.
+PLACEMENT = 20  # The loss of a box that is off by its own size, in units of a wrong score's.
 NO_DETECTIONS = "the original detects nothing in the samples"
 
 
@@ -138,18 +138,27 @@ class _RowsHead(ElementwiseHead):
     rate: float  # The mean confidence of a row.
     extra_variances: np.ndarray | None
 
+    def _confidence(self, teacher: "Tensor") -> "Tensor":
+        """Of each row, as [..., 1]."""
+        layout = self.layout
+        assert layout.scores is not None and layout.scores.axis is not None
+        scores = teacher.movedim(layout.scores.axis, -1)[..., layout.scores.start : layout.scores.stop]
+        if layout.objectness:
+            return scores[..., :1] * scores[..., 1:].amax(-1, keepdim=True)
+        return scores.amax(-1, keepdim=True) if layout.background is None else 1 - scores[..., layout.background, None]
+
+    def findings(self, teacher: "Tensor") -> float:
+        return float(self._confidence(teacher).square().sum())
+
     def _weights(self, teacher: "Tensor") -> tuple["Tensor", slice]:
         """As [..., field], with the fields of the scores, whose weights multiply their divergence."""
         layout = self.layout
         assert layout.scores is not None and layout.coordinates.axis is not None
         rows, scored = teacher.movedim(layout.coordinates.axis, -1), slice(layout.scores.start, layout.scores.stop)
         scores, weights = rows[..., scored], rows.new_ones(rows.shape)
-        confidence = scores.amax(-1, keepdim=True)
+        confidence = self._confidence(teacher)
         if layout.objectness:
-            confidence = scores[..., :1] * scores[..., 1:].amax(-1, keepdim=True)
             weights[..., scored][..., 1:] = scores[..., :1]
-        elif layout.background is not None:
-            confidence = 1 - scores[..., layout.background, None]
         if layout.coding in ("corners", "centre"):
             sizes = (rows[..., 2:4] - rows[..., :2] if layout.coding == "corners" else rows[..., 2:4]).abs()
             sizes = sizes.maximum(0.1 * sizes.mean() + 1e-12).tile(2)
