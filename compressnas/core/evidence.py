@@ -12,7 +12,7 @@ from compressnas.quality.floor import Floor, verifying_count
 from compressnas.quality.judge import Judge
 from compressnas.quality.metric import Metric
 
-FEWEST_VERIFYING = 48  # Whatever they cost: a floor of 0.9 on two classes takes 45.
+ALWAYS_AFFORDABLE = 48  # Samples to verify, whatever they cost: a floor of 0.9 on two classes takes 45.
 VERIFYING, COVERING, WATCHING = 0.15, 0.04, 0.03  # Shares of the time limit.
 FEWEST_WATCHED, MOST_WATCHED = 8, 256
 
@@ -29,7 +29,7 @@ class Evidence:
         self._seconds_per_sample = 2 * one_run + 5e-4  # Both models run, and their outputs are compared.
         if floor.needs_evidence:
             wanted = verifying_count(len(np.unique(self._samples.groups)))
-            self._samples.hold_out(min(wanted, max(self.affordable(VERIFYING), FEWEST_VERIFYING)))
+            self._samples.hold_out(min(wanted, max(self.affordable(VERIFYING), ALWAYS_AFFORDABLE)))
         self.judge = Judge(loaded.reference, loaded.kinds, metric)
         self.covering = np.zeros(0, int)  # Samples to fit on that between them show every class.
 

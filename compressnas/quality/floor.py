@@ -9,13 +9,14 @@ if TYPE_CHECKING:
 
 DEFAULT_CONFIDENCE = 0.9
 VERIFYING_SHARE, VERIFYING_SCALE = 0.6, 9.5  # Of few samples this share verifies; of many, this times their root.
+FEWEST_VERIFYING = 22  # Fewer cannot show the default floor.
 LEAST_CEILING = 0.5  # A metric that hardly notices a rare class does not excuse losing it.
 MORE_SAMPLES = (1.25, 1.5, 2, 3, 4, 6, 10, 20, 50, 100)
 
 
 def verifying_count(independent: int) -> int:
     """How many of so many independent samples are set aside to verify, where a floor must be shown."""
-    return int(min(VERIFYING_SHARE * independent, VERIFYING_SCALE * independent**0.5))
+    return max(int(min(VERIFYING_SHARE * independent, VERIFYING_SCALE * independent**0.5)), FEWEST_VERIFYING)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from compressnas.errors import InputError
-from compressnas.quality.bounds import MEMBER_ALLOWANCE, Errors, lower_bound, single_part, upper_bound
+from compressnas.quality.bounds import MEMBER_ALLOWANCE, Errors, lower_bound, single_part, unseen_share, upper_bound
 from compressnas.quality.decisions import TopChoices
 from compressnas.quality.kinds.base import Comparison, OutputKind, Tally
 from compressnas.quality.metric import CustomScore, LabelScore, Metric, Pair, Scored, labelled_output
@@ -28,6 +28,7 @@ class OutputQuality:
     ceiling: float  # What the worst class or channel allows, which is part of the fidelity.
     elsewhere: float  # What the other splits allow.
     lacking: str | None
+    spread: float  # Of the samples of all splits, the share that speak for it. It is small where rare events dominate.
     errors: Errors = field(repr=False)  # One row for each independent sample.
     expected: Errors | None = field(repr=False)
 
@@ -36,7 +37,8 @@ class OutputQuality:
         if self.lacking:
             return 0.0
         best = max(lower_bound(errors, confidence, repeats) for errors in (self.errors, self.expected) if errors)
-        return min(best, self.fidelity, self.elsewhere)
+        unseen = self.errors.most * unseen_share(self.spread * len(self.errors.lost) * repeats, confidence)
+        return max(min(best, 1 - float(unseen), self.fidelity, self.elsewhere), 0)
 
 
 @dataclass(frozen=True)
@@ -99,13 +101,15 @@ class _Rows:
             shown = upper_bound(comparison.members.by_group(self.groups), DAMAGE_CONFIDENCE, MEMBER_ALLOWANCE)
             ceiling = min(ceiling, shown)
         elsewhere = upper_bound(errors[others].by_group(self.groups[others]), DAMAGE_CONFIDENCE)
+        everywhere = errors.by_group(self.groups)
         return OutputQuality(
             outputs,
             kind,
             min(errors[self.held_out].by_group(self.groups[self.held_out]).kept, ceiling),
             ceiling,
-            min(elsewhere, errors.by_group(self.groups).kept),
+            min(elsewhere, everywhere.kept),
             comparison.lacking,
+            float(everywhere.effective_counts.min()) / len(everywhere.lost),
             self.independent(errors),
             comparison.expected and self.independent(comparison.expected),
         )

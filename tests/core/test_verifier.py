@@ -43,10 +43,10 @@ def test_copies_of_one_sample_show_nothing_but_a_floor_of_zero_needs_nothing(dig
     assert [verdict_on(loaded, floor=floor).status for floor in (DEFAULT, Floor(0, None))] == ["missed", "predicted"]
 
 
-@pytest.mark.parametrize(("count", "status"), [(32, "missed"), (64, "predicted")])
-def test_few_samples_mostly_verify(digits, images, count, status):
+@pytest.mark.parametrize(("count", "verifying", "status"), [(32, 22, "missed"), (64, 38, "predicted")])
+def test_few_samples_mostly_verify(digits, images, count, verifying, status):
     verdict = verdict_on(load_model(digits / "model.onnx", images[:count]))
-    assert (verdict.status, verdict.quality.samples) == (status, int(0.6 * count))
+    assert (verdict.status, verdict.quality.samples) == (status, verifying)
 
 
 def test_a_point_of_accuracy_cannot_be_shown_on_a_handful(digits):

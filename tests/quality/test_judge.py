@@ -222,3 +222,11 @@ def test_too_few_samples_say_how_many_it_would_take(x):
     assert floor.looks_met(quality) and not floor.is_shown(quality) and Floor(0, None).is_shown(quality)
     assert floor.is_shown(judge.assess(original, EVERY[: verifying_count(floor.samples_needed(quality))]))
     assert Floor(0.9, None, confidence=0.6).is_shown(quality)
+
+
+def test_rare_large_values_in_another_split_show_that_the_held_out_samples_lack_them(random):
+    values = random.normal(size=(COUNT, 2)).astype(np.float32)
+    values[:2] += 40
+    model = Replay({"y": values}, {})
+    quality = model.judge.assess(model.runner(lambda sample, y: y), np.arange(40, COUNT), [np.arange(40)])
+    assert quality.fidelity == 1 and quality.bound(0.9) < 0.7

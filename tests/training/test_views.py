@@ -19,6 +19,7 @@ from compressnas.training.teacher import Teacher
 def view(monkeypatch, random):
     """Gives the views of a batch, for a teacher that minds mirror images."""
     monkeypatch.setattr(Augmenter, "_mirroring_is_natural", lambda *_: False)
+    monkeypatch.setattr(Augmenter, "_views_are_natural", lambda *_: True)
 
     def viewed(images, views):
         interface = Interface((Input("x", np.dtype("float32"), (None, *images.shape[1:]), 0),), (), {})
