@@ -54,7 +54,10 @@ class CandidateBuilder:
         self.teacher = teacher
         self.seed = seed
         self.lowering = Lowering(teacher, evidence.covering, measurer.capabilities)
-        self._evidence, self._floor, self._measurer, self._clock = evidence, floor, measurer, clock
+        self._evidence = evidence
+        self._floor = floor
+        self._measurer = measurer
+        self._clock = clock
         affordable = int(JUDGING * clock.limit / teacher.seconds_per_sample)
         self._judged = teacher.samples.choose[: np.clip(affordable, FEWEST_JUDGED, MOST_JUDGED)]
         self.finishing_seconds = min(1, 0.02 * clock.limit) + 2 * len(self._judged) * teacher.seconds_per_sample
@@ -83,7 +86,9 @@ class CandidateBuilder:
 
     def finish(self, planner: Planner, proposal: Proposal, student: Student, calibrated_only: bool) -> Candidate:
         """A model that is `calibrated_only` owes nothing to the other samples of the fitting split."""
-        start, plans, samples = time.monotonic(), planner.plans, self.teacher.samples
+        start = time.monotonic()
+        plans = planner.plans
+        samples = self.teacher.samples
         model = plans.finished(student)
         content = self.lowering(model, plans.precision(proposal.plan), plans.float_nodes(proposal.plan))
         unseen = np.zeros(0, int)

@@ -41,7 +41,9 @@ class LatencyGoalRun:
     """Builds candidates for one latency goal and returns the best that meets the floor."""
 
     def __init__(self, stages: Stages, goal: Goal, strategy: str) -> None:
-        self._stages, self._goal, self._strategy = stages, goal, strategy
+        self._stages = stages
+        self._goal = goal
+        self._strategy = strategy
 
     def _by_precision_alone(self, margin: float) -> Candidate | None:
         stages, goal = self._stages, self._goal

@@ -13,7 +13,8 @@ class Lowering:
     """Lowers models for one target. `samples` are those that it calibrates on, which show every class."""
 
     def __init__(self, teacher: Teacher, covering: np.ndarray, capabilities: Capabilities) -> None:
-        self._teacher, self._capabilities = teacher, capabilities
+        self._teacher = teacher
+        self._capabilities = capabilities
         self.samples = np.array(list(dict.fromkeys([*teacher.samples.fit[:CALIBRATION_SAMPLES], *covering])))
 
     @property

@@ -22,7 +22,9 @@ from compressnas.training.optimiser import Soap
 from compressnas.training.teacher import Teacher
 from compressnas.training.trainer import Budget, Trainer, TrainingRecipe
 
-SAMPLES, STEPS, RATE = 16, 6, 0.01
+SAMPLES = 16
+STEPS = 6
+RATE = 0.01
 EDITS = 6  # In a drawn plan, on average.
 MAX_ESTIMATES = 30_000
 
@@ -33,7 +35,8 @@ class _Around(Space):
     ordered = True
 
     def __init__(self, planner: Planner, proposal: Proposal) -> None:
-        self._plans, self._centre = planner.plans, proposal.plan
+        self._plans = planner.plans
+        self._centre = proposal.plan
         region = proposal.region
         self._free = np.flatnonzero(region.last > region.first)
         super().__init__((region.last[self._free] + 1).tolist())
@@ -59,7 +62,9 @@ class _InheritedRmi:
     """Scores a plan by RMI. It keeps the original's weights, so a few steps show how well it would recover."""
 
     def __init__(self, planner: Planner, findings: Findings, teacher: Teacher, seed: int) -> None:
-        self._plans, self._findings, self._teacher = planner.plans, findings, teacher
+        self._plans = planner.plans
+        self._findings = findings
+        self._teacher = teacher
         self._reader = StageReader(teacher, surest(teacher, SAMPLES, seed))
         with torch.no_grad():
             self._theirs = [teacher.network.run(batch.feed, keep=self._reader.names) for batch in self._reader.batches]

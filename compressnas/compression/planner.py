@@ -16,7 +16,9 @@ from compressnas.strategies.space import Measure, Plan, Region
 from compressnas.strategies.summed import Summed
 
 # The load to aim at: close to the budget, with room for the noise of the final measurement.
-LOWEST_LOAD, AIM, HIGHEST_LOAD = 0.945, 0.965, 0.98
+LOWEST_LOAD = 0.945
+AIM = 0.965
+HIGHEST_LOAD = 0.98
 MAX_CORRECTIONS = 10
 TIMING_SECONDS = 0.8  # For one plan, where the time limit allows.
 TILT = 3.0

@@ -15,7 +15,8 @@ class SavedPlan:
     """Keeps one goal's plan until its distillation has finished. `setting` is whatever else selected the plan."""
 
     def __init__(self, planner: Planner, goal: Goal, *setting: object) -> None:
-        self._planner, self._goal = planner, goal
+        self._planner = planner
+        self._goal = goal
         plans = planner.plans
         levers = [lever.name for lever in plans.levers]
         self._file = Checkpoint(content_key(plans.loaded.content, levers, plans.amounts.tobytes(), goal, *setting))

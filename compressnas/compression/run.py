@@ -49,7 +49,10 @@ class CompressionRun:
 
     def __init__(self, loaded: LoadedModel, measurer: Measurer, settings: Settings, clock: Clock) -> None:
         loaded.check_shrinkable()
-        self._loaded, self._measurer, self._settings, self._clock = loaded, measurer, settings, clock
+        self._loaded = loaded
+        self._measurer = measurer
+        self._settings = settings
+        self._clock = clock
         self.interrupted = False
         self._original_ms = predicted_ms(loaded, Predictor(measurer.given)) if measurer.given else 0.0
         if (device := measurer.device) is not None:

@@ -23,7 +23,10 @@ class Evidence:
     def __init__(self, loaded: LoadedModel, floor: Floor, seconds: float, metric: Metric | None = None) -> None:
         """`seconds` is the time limit."""
         assert loaded.samples is not None
-        self._loaded, self._samples, self._floor, self._seconds = loaded, loaded.samples, floor, seconds
+        self._loaded = loaded
+        self._samples = loaded.samples
+        self._floor = floor
+        self._seconds = seconds
         feed = next(self._samples.deployed(self._samples.fit)).feed
         one_run = min(timeit.repeat(lambda: loaded.run(feed), number=1, repeat=2))
         self._seconds_per_sample = 2 * one_run + 5e-4  # Both models run, and their outputs are compared.

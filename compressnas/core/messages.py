@@ -97,7 +97,10 @@ def describe_comparison(verdict: Verdict, name: str, percentile: float | None) -
 
 
 def describe(verdict: Verdict, percentile: float | None) -> str:
-    timing, quality, floor, how = verdict.timing, verdict.quality, verdict.floor, _how_timed(verdict, percentile)
+    timing = verdict.timing
+    quality = verdict.quality
+    floor = verdict.floor
+    how = _how_timed(verdict, percentile)
     before, after = timing.original_ms.value, timing.latency_ms.value
     if quality is None:
         return f"The model takes {after:.3g} ms ({how}), and the target's outputs match the ONNX file's."

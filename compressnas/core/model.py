@@ -177,7 +177,9 @@ def load_model(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> LoadedModel:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
-    content, source, settings = _onnx_content(model), None, None
+    content = _onnx_content(model)
+    source = None
+    settings = None
     if content is None or data is not None or preprocess:  # Timing a file need not wait for the readers of samples.
         from compressnas.samples.catalogue import open_arrays, open_source
         from compressnas.samples.dataset import Samples

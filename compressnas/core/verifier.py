@@ -78,7 +78,11 @@ class Verifier:
         watched: Sequence[np.ndarray] = (),
     ) -> None:
         """`watched` are samples of the other splits, on which damage counts too."""
-        self._loaded, self._measurer, self._floor, self._judge, self._watched = loaded, measurer, floor, judge, watched
+        self._loaded = loaded
+        self._measurer = measurer
+        self._floor = floor
+        self._judge = judge
+        self._watched = watched
         self._qualities: dict[bytes, Quality] = {}
 
     def _quality(self, submission: Submission) -> "Quality":

@@ -50,7 +50,9 @@ def build_engine(build: Build, timing_cache: Path) -> bytes:
 
 def current_gpu() -> tuple[str, Version]:
     """The name and compute capability of CUDA's device 0, which follows CUDA_VISIBLE_DEVICES as nvidia-smi does not."""
-    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    device = ctypes.c_int()
+    major = ctypes.c_int()
+    minor = ctypes.c_int()
     name = ctypes.create_string_buffer(256)
     try:
         driver = ctypes.CDLL(CUDA_DRIVER)

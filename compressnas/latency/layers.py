@@ -56,7 +56,9 @@ def convolution_name(op_type: str, kernel: tuple[int, ...], strides: tuple[int, 
 
 
 def _weighted(node: ir.Node, seen: Trace) -> Layer:
-    x, y, w = node.inputs[0], node.outputs[0], node.inputs[1]
+    x = node.inputs[0]
+    y = node.outputs[0]
+    w = node.inputs[1]
 
     def extent(value: ir.Value, axis: int) -> Extent:
         return Extent(seen.shape(value)[axis], value.name, axis % len(seen.shape(value)))

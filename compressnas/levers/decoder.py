@@ -116,7 +116,9 @@ class _Cropping:
     def _joined(self, node: ir.Node) -> Kept | None:
         shape = self._seen.shape(node.outputs[0])
         along = attribute(node, "axis") % len(shape)
-        parts, across, start = [], [], 0
+        parts = []
+        across = []
+        start = 0
         for value in node.inputs:
             kept = dict(self.kept.get(value.name, {}))
             size = self._seen.shape(value)[along]

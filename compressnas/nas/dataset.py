@@ -67,7 +67,8 @@ class SearchDataset:
     ) -> None:
         self.loaded: LoadedModel | None = None
         self.samples: Samples | None = None
-        self.seed, self.device = seed, device
+        self.seed = seed
+        self.device = device
         if teacher is not None and data is None:
             raise InputError("A teacher needs samples; give some with --data.")
         if teacher is not None:

@@ -22,7 +22,9 @@ from compressnas.spaces.family import Family
 from compressnas.strategies.feasible import Feasible
 from compressnas.strategies.space import Plan, Space
 
-FEWEST_PROBES, PROBES_PER_FEATURE, MOST_PROBES = 8, 2, 80
+FEWEST_PROBES = 8
+PROBES_PER_FEATURE = 2
+MOST_PROBES = 80
 AIM, DOUBT = 0.95, 1.2  # Shares of the budget.
 REFITS, SUSPECT = 3, 0.1
 NEAR_BUDGET = 0.35  # The share of the probes that are drawn within the budget, where errors matter.
@@ -38,7 +40,9 @@ class SpaceLatency:
     """Predicts the milliseconds of a space's plans, from the times of those that it was shown."""
 
     def __init__(self, family: Family, dataset: SearchDataset, measurer: Measurer) -> None:
-        self._family, self._dataset, self._measurer = family, dataset, measurer
+        self._family = family
+        self._dataset = dataset
+        self._measurer = measurer
         self.plans: list[list[int]] = []
         self.times: list[float] = []
         self._weights = np.zeros(0)

@@ -40,7 +40,8 @@ class _WinnerTraining:
     """The batches and the losses with which one network learns from the labels, and from a teacher if there is one."""
 
     def __init__(self, dataset: SearchDataset, network: nn.Module) -> None:
-        self._dataset, self._network = dataset, network
+        self._dataset = dataset
+        self._network = network
         self._samples = dataset.require_targets()
         self._random = np.random.default_rng(dataset.seed)
         self._augmenter = Augmenter(dataset.teacher, dataset.seed) if dataset.loaded else None
@@ -59,7 +60,8 @@ class _WinnerTraining:
     def _draw(self, size: int) -> Piece:
         piece = next(self._pieces, None) if size == self._piece_size else None
         if piece is None:
-            self._pieces, self._piece_size = self._epoch(size), size
+            self._pieces = self._epoch(size)
+            self._piece_size = size
             piece = next(self._pieces, None)
         if piece is None:
             raise InputError("No two samples have the same shape, so they make no batch; give them one size.")

@@ -155,7 +155,9 @@ class WinnerSelection:
 
     def _as_a_search(self, report: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
         """Without a teacher on the target there is no original to speak of."""
-        taught, quality, metric = self.dataset.loaded is not None, verdict.quality, report["metric"]
+        taught = self.dataset.loaded is not None
+        quality = verdict.quality
+        metric = report["metric"]
         assert quality is not None
         blank = []
         if not (taught and verdict.measured):

@@ -96,7 +96,9 @@ class _Rows:
         return grouped.by_group(_blocks(grouped)) if self._stream and len(grouped.lost) else grouped
 
     def quality(self, outputs: tuple[str, ...], kind: str, comparison: Comparison) -> OutputQuality:
-        errors, ceiling, others = comparison.errors, comparison.ceiling, ~self.held_out
+        errors = comparison.errors
+        ceiling = comparison.ceiling
+        others = ~self.held_out
         if comparison.members is not None:
             shown = upper_bound(comparison.members.by_group(self.groups), DAMAGE_CONFIDENCE, MEMBER_ALLOWANCE)
             ceiling = min(ceiling, shown)
@@ -124,7 +126,9 @@ class Judge:
 
     def __init__(self, reference: Reference, kinds: Mapping[str, OutputKind], metric: Metric | None = None) -> None:
         assert reference.samples is not None
-        self._reference, self._samples, self._metric = reference, reference.samples, metric
+        self._reference = reference
+        self._samples = reference.samples
+        self._metric = metric
         self._kinds = [kind for kind in {kind.outputs: kind for kind in kinds.values()}.values() if kind.tally()]
         if not self._kinds:
             raise InputError("Every output of the model is a state, so nothing can be judged; correct --outputs.")
@@ -155,7 +159,9 @@ class Judge:
         Neither does a held-out sample whose group steered the model: all that fit and choose, except the `unseen`.
         """
         tallies = [self._tally(kind) for kind in self._kinds]
-        order, pairs, counts = [], [], []
+        order = []
+        pairs = []
+        counts = []
         for indices in (*others, held_out):
             for index, pair, label, again in self._runs(runner, indices):
                 order.append(index)
@@ -191,13 +197,16 @@ class LabelJudge:
     """Judges a classifier that has no original. Its fidelity is to the labels."""
 
     def __init__(self, samples: Samples, output: str) -> None:
-        self._samples, self._output = samples, output
+        self._samples = samples
+        self._output = output
 
     def assess(
         self, runner: Runner, held_out: np.ndarray, others: Sequence[np.ndarray] = (), unseen: np.ndarray = NO_SAMPLES
     ) -> Quality:
         """Only the held-out samples are run, since a network is expected to do better on the others."""
-        choices, order, counts = TopChoices(), [], []
+        choices = TopChoices()
+        order = []
+        counts = []
         for batch in self._samples.deployed(held_out):
             assert batch.labels is not None
             # With one label for a sequence, its last step counts.

@@ -17,7 +17,9 @@ from compressnas.quality.reference import Reference
 
 Metric = Callable[[Any, Any], float]  # (outputs, labels) -> points; higher is better.
 
-RESAMPLES, FEWEST_RESAMPLES, RESAMPLING_SECONDS = 400, 30, 2.0
+RESAMPLES = 400
+FEWEST_RESAMPLES = 30
+RESAMPLING_SECONDS = 2.0
 CHECKED_LABELS, QUICKLY_CHECKED_LABELS = 128, 24
 
 
@@ -43,7 +45,8 @@ class LabelScore(Scored):
     """An output kind's own metric, which adds up over samples."""
 
     def __init__(self, name: str, outputs: tuple[str, ...], ours: Errors, theirs: Errors, groups: np.ndarray) -> None:
-        self.name, self.outputs = name, outputs
+        self.name = name
+        self.outputs = outputs
         self.result, self.original = (100 * (1 - float(errors.shares[0])) for errors in (ours, theirs))
         self._grouped = [errors[groups >= 0].by_group(groups[groups >= 0]) for errors in (ours, theirs)]
 
@@ -72,7 +75,9 @@ class CustomScore(Scored):
 
     def __init__(self, function: Metric, outputs: tuple[str, ...], pairs: Sequence[Pair], groups: np.ndarray) -> None:
         self.outputs = outputs
-        self._function, self._pairs, self._groups = function, pairs, groups
+        self._function = function
+        self._pairs = pairs
+        self._groups = groups
         self.result, self.original = self._scores(pairs)
 
     def _scores(self, pairs: Sequence[Pair]) -> tuple[float, float]:
@@ -88,7 +93,9 @@ class CustomScore(Scored):
 
     @cached_property
     def _resampled_drops(self) -> np.ndarray:
-        random, start, drops = np.random.default_rng(0), time.monotonic(), list[float]()
+        random = np.random.default_rng(0)
+        start = time.monotonic()
+        drops = list[float]()
         members = [np.flatnonzero(self._groups == group) for group in np.unique(self._groups[self._groups >= 0])]
         while members and len(drops) < RESAMPLES:
             drawn = [

@@ -21,7 +21,9 @@ class RandomTally(Tally):
     """Takes off what two runs of the original lose against each other, and requires the noise to keep its strength."""
 
     def __init__(self, names: tuple[str, ...], between: Tally, within: Tally) -> None:
-        self._names, self._between, self._within = names, between, within
+        self._names = names
+        self._between = between
+        self._within = within
         self._first: tuple[Outputs, Outputs] = ({}, {})
         self._noises: list[tuple[float, float]] = []
 
@@ -40,7 +42,9 @@ class RandomTally(Tally):
         between, (ours, theirs) = self._between.result(held_out), np.sum(self._noises, axis=0)
         if not theirs:  # The noise does not reach this output.
             return between
-        errors, noise, strength = between.errors, self._within.result(held_out).errors, ours / theirs
+        errors = between.errors
+        noise = self._within.result(held_out).errors
+        strength = ours / theirs
         signal = np.maximum(1 - noise.shares / 2, LEAST_SIGNAL)
         # Each of two independent runs brings its own noise to their difference.
         damage = Errors(errors.lost - noise.lost * (1 + min(strength, 2)) / 2, errors.stake * signal, errors.most)

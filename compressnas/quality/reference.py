@@ -20,14 +20,17 @@ Runner = Callable[[Feed], list[np.ndarray]]
 
 CACHED_BYTES = 200e6
 MAX_ROLLOUT = 4096
-EXAMPLES, FEWEST_EXAMPLES, EXAMPLE_BYTES = 32, 8, 100e6
+EXAMPLES = 32
+FEWEST_EXAMPLES = 8
+EXAMPLE_BYTES = 100e6
 
 
 class Rollout:
     """Runs one model on batches in turn, feeding its own states back, and divides its outputs among the samples."""
 
     def __init__(self, runner: Runner, interface: Interface, names: Sequence[str] | None = None) -> None:
-        self._runner, self._interface = runner, interface
+        self._runner = runner
+        self._interface = interface
         self._names = names or interface.outputs
         self.carried: Feed = {}
 
@@ -55,7 +58,8 @@ class Reference:
         self.samples = samples
         self.interface = samples.interface if samples else interface
         self.is_random = any(map(_is_random, model.graph.all_nodes()))
-        self._model, self._runner = model, runner
+        self._model = model
+        self._runner = runner
         shortcut = shortcut_model(model, self.interface.states)
         self._shortcut = shortcut and open_session(shortcut[0])
         self._copied = shortcut[1] if shortcut else []

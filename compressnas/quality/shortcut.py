@@ -13,7 +13,10 @@ SILENCE = 0.01  # What the layers give in place of their outputs. Not zero, whic
 
 def _last_layers(output: ir.Value, states: Collection[str]) -> tuple[set[ir.Node], ir.Value | None]:
     """The layers that feed an output directly, and an input that reaches it past them."""
-    layers, copied, pending, visited = set(), None, [output], {output}
+    layers = set()
+    copied = None
+    pending = [output]
+    visited = {output}
     while pending:
         value = pending.pop()
         node = value.producer()

@@ -92,7 +92,8 @@ class VarianceTally(Tally):
     """Compares real values by squared errors against the original's squared deviations from its mean."""
 
     def __init__(self, name: str, parts: Parts) -> None:
-        self._name, self._parts = name, parts
+        self._name = name
+        self._parts = parts
         self._lost: list[np.ndarray] = []
         self._stake: list[np.ndarray] = []
         self._squares: np.ndarray | float = 0.0

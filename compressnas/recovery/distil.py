@@ -81,7 +81,10 @@ class Distiller:
     """Trains one student on the teacher's answers, until its time is up or its held-out loss has stopped falling."""
 
     def __init__(self, student: Student, teacher: Teacher, augmenter: Augmenter, seed: int) -> None:
-        self._student, self._teacher, self._augmenter, self._seed = student, teacher, augmenter, seed
+        self._student = student
+        self._teacher = teacher
+        self._augmenter = augmenter
+        self._seed = seed
         self._network = teacher.executor(student.model)
         self._reference = student.reference(teacher)
         self._features = _feature_names(student, teacher)

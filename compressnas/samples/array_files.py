@@ -30,7 +30,10 @@ class StoredArray:
                 f"{origin} holds pickled objects, which are never loaded; "
                 "save samples of different lengths as one .npy or .npz file each, in a folder."
             )
-        self._file, self._offset, self._fortran, self._origin = file, file.tell(), fortran, origin
+        self._file = file
+        self._offset = file.tell()
+        self._fortran = fortran
+        self._origin = origin
         if file.seek(0, 2) < self._offset + int(np.prod(self.shape)) * self.dtype.itemsize:
             raise InputError(f"{origin} is truncated; save it again.")
 

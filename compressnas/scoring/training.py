@@ -15,7 +15,9 @@ from compressnas.training.compute import mixed_precision
 from compressnas.training.optimiser import TorchOptimiser
 from compressnas.training.trainer import Budget, Trainer, TrainingRecipe
 
-BATCH, RATE, DECAY = 64, 6e-3, 0.02
+BATCH = 64
+RATE = 6e-3
+DECAY = 0.02
 WARM_UP, MAX_GRADIENT_NORM = 0.1, 1.0
 
 Labelled = tuple[Tensor, Tensor]  # Inputs and labels.

@@ -99,7 +99,8 @@ class _Process:
     """A worker on this machine. It starts with its first candidate, and again after one has ended it."""
 
     def __init__(self, evaluator: Evaluator, timeout: float, gpu: int | None) -> None:
-        self._evaluator, self._timeout = evaluator, timeout
+        self._evaluator = evaluator
+        self._timeout = timeout
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         self._environment = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": visible[gpu] if visible[0] else str(gpu)}
         self._executor: Any = None
@@ -131,7 +132,8 @@ class _RayTask:
     def __init__(self, shared: Any, timeout: float, gpus: float) -> None:
         import ray
 
-        self._shared, self._timeout = shared, timeout
+        self._shared = shared
+        self._timeout = timeout
         # By default Ray ends a worker after each task on a GPU, and the next would spend its time on starting CUDA.
         self._remote = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=4, max_calls=0)(_prepare_and_evaluate)
 

@@ -102,7 +102,9 @@ def _moved(images: Tensor, noise: Tensor, views: Views, mirror: bool) -> Tensor:
 
 def _recoloured(images: Tensor, noise: Tensor, amount: float) -> Tensor:
     changes = amount * (2 * noise[:, :, None, None] - 1)
-    contrast, brightness, tint = changes[:, :1], changes[:, 1:2], changes[:, 2:].mean(1, keepdim=True)
+    contrast = changes[:, :1]
+    brightness = changes[:, 1:2]
+    tint = changes[:, 2:].mean(1, keepdim=True)
     mean = images.mean((1, 2, 3), keepdim=True)
     hues = torch.linspace(-1, 1, images.shape[1], device=images.device)[:, None, None]
     return mean + (images - mean) * (1 + contrast) + images.std() * (brightness + tint * hues)
@@ -137,7 +139,8 @@ class Augmenter:
         self._random = np.random.default_rng(seed)
         self._mirror = self._image is not None and self._mirroring_is_natural(teacher, *self._image)
         if self._image is not None and not self._views_are_natural(teacher):
-            self._image, self._mirror = None, False
+            self._image = None
+            self._mirror = False
 
     @property
     def active(self) -> bool:

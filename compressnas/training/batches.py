@@ -59,7 +59,8 @@ class FittingSamples:
     """The fitting split in a new order for each epoch. A GPU keeps the samples, if they are alike and it has room."""
 
     def __init__(self, teacher: Teacher, random: np.random.Generator) -> None:
-        self._teacher, self._random = teacher, random
+        self._teacher = teacher
+        self._random = random
         self._axes = {f"input {spec.name}": spec.batch_axis for spec in teacher.samples.interface.inputs}
         self._axes["labels"] = 0
         self._resident = self._upload()
@@ -103,7 +104,8 @@ class FittingSamples:
     def draw(self, size: int) -> Piece:
         piece = next(self._pieces, None) if size == self._size else None
         if piece is None:
-            self._pieces, self._size = self._epoch(size), size
+            self._pieces = self._epoch(size)
+            self._size = size
             piece = next(self._pieces)
         piece.tensors["noise"] = torch.from_numpy(self._random.random((piece.count, NOISE_COLUMNS), np.float32))
         return piece

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 MAX_ROTATED = 1024
-MOMENTUM, SECOND_MOMENT, STATISTICS = 0.9, 0.98, 0.9
+MOMENTUM = 0.9
+SECOND_MOMENT = 0.98
+STATISTICS = 0.9
 REFRESH_EVERY = 20
 SETTLED_AFTER, SETTLED_REFRESH_EVERY = 200, 200  # On a GPU, where finding the bases takes as long as many steps.
 

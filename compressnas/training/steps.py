@@ -33,7 +33,8 @@ class _Replay:
     """Runs a step, and records it as a CUDA graph once its shapes repeat, unless it reads from the GPU on the way."""
 
     def __init__(self, step: Callable[[Sequence[Piece]], None], device: torch.device) -> None:
-        self._step, self._device = step, device
+        self._step = step
+        self._device = device
         self._shapes: object = None
         self._repeats = 0
         self._inputs: list[Piece] = []
@@ -72,7 +73,8 @@ class _Replay:
         with suppress(RuntimeError):
             with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
                 self._step(pieces)
-            self.graph, self._inputs = graph, pieces
+            self.graph = graph
+            self._inputs = pieces
 
 
 class Stepper:
@@ -82,7 +84,9 @@ class Stepper:
         self, network: nn.Module, loss: Loss, batches: Batches, optimiser: Optimiser, max_gradient_norm: float | None
     ) -> None:
         self.optimiser = optimiser
-        self._loss, self._batches, self._max_gradient_norm = loss, batches, max_gradient_norm
+        self._loss = loss
+        self._batches = batches
+        self._max_gradient_norm = max_gradient_norm
         self._weights = list(network.parameters())
         self._device = self._weights[0].device if self._weights else torch.device("cpu")
         self._total = torch.zeros((), device=self._device)  # Of the losses and the gradients' norms so far.

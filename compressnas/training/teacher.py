@@ -48,7 +48,10 @@ class Teacher:
     def __init__(self, original: Original, device: torch.device) -> None:
         model, seen, samples = original.model, original.seen, original.samples
         assert samples is not None
-        self.model, self.seen, self.samples, self.device = model, seen, samples, device
+        self.model = model
+        self.seen = seen
+        self.samples = samples
+        self.device = device
         self.kinds = original.kinds
         values = {value.name: value for node in model.graph for value in node.outputs}
         outputs = [values[name] for name in learned_outputs(model, seen)]

@@ -102,7 +102,10 @@ class Trainer:
     """Trains a network that is on its compute device."""
 
     def __init__(self, network: nn.Module, loss: Loss, batches: Batches, recipe: TrainingRecipe) -> None:
-        self._network, self._loss, self._batches, self._recipe = network, loss, batches, recipe
+        self._network = network
+        self._loss = loss
+        self._batches = batches
+        self._recipe = recipe
         self._unchecked = 1 if all(weight.is_cpu for weight in network.parameters()) else GPU_STEPS_UNCHECKED
         self._best: dict[str, Tensor] = {}
         self.stepper = self._fresh_stepper()

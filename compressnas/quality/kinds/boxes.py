@@ -93,7 +93,8 @@ class _BoxesTally(Tally):
     """An F1 score in which each confident box of either model weighs as much as its confidence."""
 
     def __init__(self, layout: Layout, extra_variances: np.ndarray | None) -> None:
-        self._layout, self._extra_variances = layout, extra_variances
+        self._layout = layout
+        self._extra_variances = extra_variances
         self._boxes: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # Classes, credits and stakes.
         self._extras: list[tuple[float, float]] = []
         self._found = 0

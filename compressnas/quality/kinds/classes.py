@@ -50,14 +50,18 @@ class _ScoresTally(Tally):
     """Compares competing scores by their top choice."""
 
     def __init__(self, name: str, scores: Scores, parts: Parts) -> None:
-        self._name, self._scores = name, scores
-        self._choices, self._values = TopChoices(), VarianceTally(name, parts)
+        self._name = name
+        self._scores = scores
+        self._choices = TopChoices()
+        self._values = VarianceTally(name, parts)
         self._divergences: list[float] = []
         self._confidences: list[float] = []
         self._margins: list[list[float]] = []  # Ours and theirs, while each sample has one decision.
 
     def add(self, ours: Outputs, theirs: Outputs) -> None:
-        scores, result, original = self._scores, ours[self._name], theirs[self._name]
+        scores = self._scores
+        result = ours[self._name]
+        original = theirs[self._name]
         confidence = softmax(scores.logits(original), 1).max(1)
         self._choices.add(scores.choices(result), scores.choices(original), confidence >= SURE)
         self._values.add(ours, theirs)
@@ -83,8 +87,11 @@ class FlagsTally(Tally):
     """Compares independent scores by the side of their threshold that they fall on."""
 
     def __init__(self, name: str, axis: int | None, threshold: float, parts: Parts) -> None:
-        self._name, self._axis, self._threshold = name, axis, threshold
-        self._presences, self._values = Presences(), VarianceTally(name, parts)
+        self._name = name
+        self._axis = axis
+        self._threshold = threshold
+        self._presences = Presences()
+        self._values = VarianceTally(name, parts)
         self._decisive: list[float] = []
 
     def add(self, ours: Outputs, theirs: Outputs) -> None:
@@ -105,7 +112,8 @@ class _ChoicesTally(Tally):
     """Compares outputs that are themselves the classes."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._choices = name, TopChoices()
+        self._name = name
+        self._choices = TopChoices()
 
     def add(self, ours: Outputs, theirs: Outputs) -> None:
         self._choices.add(ours[self._name], theirs[self._name])

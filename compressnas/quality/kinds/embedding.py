@@ -25,7 +25,8 @@ class _NeighboursTally(Tally):
     """Looks each new vector up among the original's, as in a gallery that was stored before the model changed."""
 
     def __init__(self, name: str, parts: Parts) -> None:
-        self._name, self._values = name, VarianceTally(name, parts)
+        self._name = name
+        self._values = VarianceTally(name, parts)
         self._pairs: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(self, ours: Outputs, theirs: Outputs) -> None:

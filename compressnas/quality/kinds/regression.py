@@ -44,8 +44,11 @@ class _WithEvents(Tally):
     """Variance says little of the few values that cross zero, so where they may be events they are counted too."""
 
     def __init__(self, name: str, parts: Parts, events: tuple[int, ...]) -> None:
-        self._name, self._axis, self._events = name, parts.axis, events
-        self._values, self._presences = VarianceTally(name, parts), Presences()
+        self._name = name
+        self._axis = parts.axis
+        self._events = events
+        self._values = VarianceTally(name, parts)
+        self._presences = Presences()
 
     def add(self, ours: Outputs, theirs: Outputs) -> None:
         self._values.add(ours, theirs)
