@@ -10,7 +10,7 @@ from compressnas.compression.plan_latency import PlanLatency
 from compressnas.compression.plans import LeverDropped
 from compressnas.core.goals import Goal
 from compressnas.devices.base import Device
-from compressnas.latency.timing import Comparison, Estimate, compare
+from compressnas.latency.timing import Comparison, compare, exactly
 from compressnas.strategies import greedy
 from compressnas.strategies.space import Measure, Plan, Region
 from compressnas.strategies.summed import Summed
@@ -75,7 +75,7 @@ class Planner:
         """The plan's time beside the original's: measured, or by the table alone where there is no device."""
         if self._device is None:
             ms = self.predicted_ms(plan)
-            return Comparison(*(Estimate(x, x, x) for x in (self._original_ms, ms, self._original_ms / ms)))
+            return Comparison(exactly(self._original_ms), exactly(ms), exactly(self._original_ms / ms))
         loaded = self.plans.loaded
         if plan.tobytes() not in self._timed:
             self._timed[plan.tobytes()] = compare(

@@ -1,4 +1,4 @@
-"""The final checks of a file. Nothing else reads the verifying samples, and nothing else grants `met`."""
+"""The final checks of a file. Only they judge it on the verifying samples, and only they grant `met`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,17 +15,13 @@ from compressnas.errors import TargetError, first_line, is_out_of_memory
 from compressnas.graph.interface import interface
 from compressnas.graph.runtime import RUNTIME_ERRORS
 from compressnas.graph.storage import from_bytes
-from compressnas.latency.timing import Comparison, Estimate
+from compressnas.latency.timing import Comparison, exactly
 from compressnas.quality.floor import Floor
 
 if TYPE_CHECKING:
     from compressnas.quality.judge import Judge, LabelJudge, Quality
 
 MAX_EVIDENCE = 1000
-
-
-def exactly(value: float) -> Estimate:
-    return Estimate(value, value, value)
 
 
 @dataclass(frozen=True)
@@ -102,6 +98,8 @@ class Verifier:
     def _fault_at_other_sizes(self, content: bytes) -> str | None:
         """It is run here, since an engine takes only the sizes that it was built for."""
         loaded = self._loaded
+        if not loaded.resized_feeds:
+            return None
         runner, inputs = run_here(content), interface(from_bytes(content)).inputs
         for feed in loaded.resized_feeds:
             sizes = {name: list(array.shape) for name, array in feed.items()}

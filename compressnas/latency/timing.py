@@ -21,6 +21,10 @@ class Estimate:
     high: float
 
 
+def exactly(value: float) -> Estimate:
+    return Estimate(value, value, value)
+
+
 @dataclass(frozen=True)
 class Comparison:
     """The times of the original and of a candidate, and their ratio."""

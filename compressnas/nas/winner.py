@@ -15,9 +15,9 @@ from compressnas.core.messages import describe_shortfall
 from compressnas.core.model import LoadedModel
 from compressnas.core.report import new_report, result_of, target_facts
 from compressnas.core.result import Result
-from compressnas.core.verifier import Submission, Verdict, Verifier, exactly
+from compressnas.core.verifier import Submission, Verdict, Verifier
 from compressnas.errors import InputError
-from compressnas.latency.timing import Comparison
+from compressnas.latency.timing import Comparison, exactly
 from compressnas.nas import summary
 from compressnas.nas.dataset import SearchDataset
 from compressnas.nas.export import exported

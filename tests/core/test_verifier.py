@@ -11,8 +11,8 @@ from compressnas.core.goals import Goal
 from compressnas.core.measuring import Measurer
 from compressnas.core.messages import describe
 from compressnas.core.model import load_model
-from compressnas.core.verifier import Submission, exactly
-from compressnas.latency.timing import Comparison
+from compressnas.core.verifier import Submission
+from compressnas.latency.timing import Comparison, exactly
 from compressnas.quality.floor import Floor
 
 DEFAULT = Floor(0.9, None)
