@@ -175,6 +175,7 @@ def load_model(
     batch: int | None = None,
     outputs: Any = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    labels: Any = None,
 ) -> LoadedModel:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
     content = _onnx_content(model)
@@ -183,6 +184,7 @@ def load_model(
     if content is None or data is not None or preprocess:  # Timing a file need not wait for the readers of samples.
         from compressnas.samples.catalogue import open_arrays, open_source
         from compressnas.samples.dataset import Samples
+        from compressnas.samples.given_labels import with_labels
         from compressnas.samples.preprocess import parse_preprocess
 
         settings = parse_preprocess(preprocess) if preprocess else None
@@ -208,8 +210,8 @@ def load_model(
     face = _with_stated_states(interface(original), original, stated)
     samples = None
     if data is not None:
-        source = source or open_source(data, face, settings, original.metadata_props, tokenizer, shapes)
-        samples = Samples(source, face, seed)
+        source = source or open_source(data, face, settings, original.metadata_props, tokenizer, shapes, labels)
+        samples = Samples(with_labels(source, labels, original.metadata_props), face, seed)
     feed = face.example(shapes or {}, None if samples is None else samples.typical(), batch)
     try:
         session.run(None, feed)

@@ -55,6 +55,7 @@ def open_source(
     metadata: Mapping[str, str] | None = None,
     tokenizer: Tokenizer = None,
     shapes: Shapes | None = None,
+    labels: Any = None,
 ) -> Source:
     """Samples from a path or a Python object. Without `preprocess`, the model's `metadata` may state it."""
     reading = Reading(interface, preprocess, metadata or {}, _tokenizer_path(tokenizer, data), shapes or {})
@@ -63,7 +64,7 @@ def open_source(
     path = Path(data).expanduser()
     chosen, files, others = _identify(path)
     source = chosen.open(path, files, reading)
-    if others:
+    if others and labels is None:
         source.notes = [
             *source.notes,
             f"{len(others)} of the files in {path}, such as {others[0].relative_to(path)}, are not read, "
