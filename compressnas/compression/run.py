@@ -9,6 +9,7 @@ import torch
 from compressnas.compression.candidates import Candidate, CandidateBuilder
 from compressnas.compression.changes import details_of
 from compressnas.compression.goal_runs import LatencyGoalRun, best_candidate, quality_goal_candidates
+from compressnas.compression.plain_int8 import PlainInt8
 from compressnas.compression.plans import LeverDropped
 from compressnas.compression.reach import allowed_speedup
 from compressnas.compression.stages import Stages
@@ -29,7 +30,8 @@ from compressnas.training.teacher import Teacher
 MOST_TIMING_SECONDS = 3.0
 WRITING_SECONDS = 1.0
 RETRIES = 2
-RETRY, ESTIMATE = 0.08, 0.03  # Shares of the time limit.
+RETRY, ESTIMATE, LONGER_TIMING = 0.08, 0.03, 0.02  # Shares of the time limit.
+MOST_LONGER_TIMING_SECONDS = 4.5
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class CompressionRun:
     def _verifier(self) -> Verifier:
         return self._evidence.verifier(self._measurer)
 
+    @cached_property
+    def _plain_int8(self) -> PlainInt8:
+        return PlainInt8(self._loaded, self._stages, self._evidence.judge)
+
     def pursue(self, goal: Goal, goals_left: int) -> Verdict:
         # Plans are timed by their medians, which must leave room for a tail like the original's.
         aim = replace(goal, budget_ms=goal.budget_ms / self._tail_ratio) if goal.budget_ms else goal
@@ -90,13 +96,9 @@ class CompressionRun:
                 return verdict
         stages, clock = self._stages, self._clock
         stages.prepare(aim)
-        checking = self._timing_seconds + self._evidence.verifying_seconds
-        checking += (
-            WRITING_SECONDS + min(4.5, 0.02 * clock.limit) + 0.03 * clock.limit / goals_left
-        )  # For second looks.
-        deadline = clock.elapsed + clock.left / goals_left - checking
+        deadline = clock.elapsed + clock.left / goals_left - self._closing_seconds(goals_left)
         try:
-            return self._with_the_levers_that_work(goal, aim, deadline)
+            verdict = self._with_the_levers_that_work(goal, aim, deadline)
         except KeyboardInterrupt:
             best = best_candidate(stages.made, aim)
             if best is None:
@@ -104,6 +106,21 @@ class CompressionRun:
             self.interrupted = True
             clock.say("Interrupted: verifying the best model so far. Ctrl-C again drops it.")
             return self._verify(goal, best)
+        return self._with_plain_int8(verdict)
+
+    def _closing_seconds(self, goals_left: int) -> float:
+        """What a goal needs after its last candidate is made."""
+        limit = self._clock.limit
+        verifying = self._timing_seconds + self._evidence.verifying_seconds
+        second_looks = min(MOST_LONGER_TIMING_SECONDS, LONGER_TIMING * limit) + ESTIMATE * limit / goals_left
+        return verifying + second_looks + self._plain_int8.seconds + WRITING_SECONDS
+
+    def _with_plain_int8(self, verdict: Verdict) -> Verdict:
+        try:
+            self._plain_int8.measure(verdict)
+        except KeyboardInterrupt:
+            self.interrupted = True
+        return replace(verdict, details=verdict.details | {"plain_int8": self._plain_int8.record})
 
     def _with_the_levers_that_work(self, goal: Goal, aim: Goal, deadline: float) -> Verdict:
         while True:

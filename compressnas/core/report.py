@@ -85,11 +85,14 @@ def _quality_facts(verdict: Verdict, loaded: LoadedModel) -> dict[str, Any]:
         },
         "samples_needed": floor.samples_needed(quality) if unshown else None,
         "notes": list(samples.notes),
+        "differences": [difference.record for difference in verdict.differences],
     }
 
 
 def result_of(verdict: Verdict, loaded: LoadedModel, measurer: Measurer, facts: dict[str, Any]) -> Result:
     timing, latency = verdict.timing, verdict.timing.latency_ms
+    content = verdict.submission.content
+    untaught = verdict.changed and content is loaded.content  # A network from a search may have no original.
     report = new_report(
         verdict.status,
         describe(verdict, measurer.percentile),
@@ -100,11 +103,14 @@ def result_of(verdict: Verdict, loaded: LoadedModel, measurer: Measurer, facts: 
         latency_interval_ms=[latency.low, latency.high] if verdict.measured else None,
         speedup=timing.speedup.value,
         speedup_interval=[timing.speedup.low, timing.speedup.high] if verdict.measured else None,
+        original_bytes=None if untaught else len(loaded.content),
+        result_bytes=len(content),
         model=loaded.name,
         shapes=loaded.shapes,
     )
     report |= _quality_facts(verdict, loaded) | target_facts(measurer, verdict.engine) | verdict.details | facts
-    return Result(report, verdict.submission.content, verdict.submission.float_model, verdict.engine)
+    pictures = [difference.pictures for difference in verdict.differences]
+    return Result(report, content, verdict.submission.float_model, verdict.engine, pictures=pictures)
 
 
 def curve_of(results: Sequence[Result], command: str | None) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from compressnas.devices.base import Engine
 from compressnas.errors import InputError, first_line
 from compressnas.files import cache_folder, content_key
 from compressnas.graph import nodes
-from compressnas.reporting.page import render
+from compressnas.reporting.page import Pictures, render
 
 if TYPE_CHECKING:
     from compressnas.execution.module import GraphModule
@@ -40,6 +40,7 @@ class Result:
     built: Engine | None = field(default=None, repr=False)
     baked_batch: int | None = None  # The model's fixed batch size, where the module need not keep to it.
     folder: Path | None = None
+    pictures: Sequence[Pictures] = field(default=(), repr=False)  # For each of the report's `differences`.
 
     @property
     def engine(self) -> bytes | None:
@@ -134,9 +135,9 @@ def checked_folder(out: str | os.PathLike[str] | None, inputs: Sequence[Any]) ->
     return folder
 
 
-def _write_report(report: dict[str, Any], folder: Path) -> None:
+def _write_report(report: dict[str, Any], folder: Path, pictures: Sequence[Pictures] = ()) -> None:
     (folder / "report.json").write_text(json.dumps(report, indent=2) + "\n")
-    (folder / "report.html").write_bytes(render(report).encode(errors="replace"))
+    (folder / "report.html").write_bytes(render(report, pictures).encode(errors="replace"))
 
 
 def _write(result: Result, folder: Path) -> None:
@@ -147,7 +148,7 @@ def _write(result: Result, folder: Path) -> None:
     for name, content in files.items():
         if content:
             (folder / name).write_bytes(content)
-    _write_report(result.report, folder)
+    _write_report(result.report, folder, result.pictures)
 
 
 def _arrival(entry: Path) -> int:

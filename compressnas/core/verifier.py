@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from compressnas.latency.timing import Comparison, exactly
 from compressnas.quality.floor import Floor
 
 if TYPE_CHECKING:
+    from compressnas.core.differences import Difference
     from compressnas.quality.judge import Judge, LabelJudge, Quality
 
 MAX_EVIDENCE = 1000
@@ -50,6 +52,7 @@ class Verdict:
     fault: str | None = None  # How the file fails at another size of its inputs.
     engine: Engine | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    differences: "Sequence[Difference]" = ()  # The verifying samples on which it differs most.
 
     @property
     def in_time(self) -> bool:
@@ -60,6 +63,21 @@ class Verdict:
         if not self.in_time or not self.good_enough or self.fault:
             return "missed"
         return "met" if self.measured else "predicted"
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """What is checked of an output at other sizes of the inputs."""
+
+    shape: list[int]
+    has_nan: bool
+
+
+def _outline(output: Any) -> _Outline | None:
+    """None for a sequence or a map."""
+    if not isinstance(output, np.ndarray):
+        return None
+    return _Outline(list(output.shape), output.dtype.kind == "f" and bool(np.isnan(output).any()))
 
 
 class Verifier:
@@ -80,6 +98,7 @@ class Verifier:
         self._judge = judge
         self._watched = watched
         self._qualities: dict[bytes, Quality] = {}
+        self._differences: dict[bytes, list[Difference]] = {}
 
     def _quality(self, submission: Submission) -> "Quality":
         samples, device = self._loaded.samples, self._measurer.device
@@ -89,11 +108,22 @@ class Verifier:
             held_out = np.append(samples.verify, submission.unseen)[: min(most, max(len(samples.verify), MAX_EVIDENCE))]
             others = [indices[~np.isin(indices, held_out)][: most // 4] for indices in self._watched]
             runner = self._measurer.runner(submission.content, self._loaded.feed, final=True)
-            self._qualities[submission.content] = self._judge.assess(runner, held_out, others, submission.unseen)
+            quality = self._judge.assess(runner, held_out, others, submission.unseen)
+            if submission.content != self._loaded.content:
+                from compressnas.core.differences import DifferenceFinder  # It brings SciPy, as a judge does.
+
+                finder = DifferenceFinder(self._loaded, runner, held_out, submission.unseen)
+                self._differences[submission.content] = finder.worst(quality)
+            self._qualities[submission.content] = quality
         return self._qualities[submission.content]
 
     def clears_floor(self, submission: Submission) -> bool:
         return self._floor.is_shown(self._quality(submission))
+
+    @cached_property
+    def _resized_outputs(self) -> list[list[_Outline | None]]:
+        """For each feed of another size, the original's outputs in outline."""
+        return [list(map(_outline, self._loaded.run(feed))) for feed in self._loaded.resized_feeds]
 
     def _fault_at_other_sizes(self, content: bytes) -> str | None:
         """It is run here, since an engine takes only the sizes that it was built for."""
@@ -101,7 +131,7 @@ class Verifier:
         if not loaded.resized_feeds:
             return None
         runner, inputs = run_here(content), interface(from_bytes(content)).inputs
-        for feed in loaded.resized_feeds:
+        for feed, expected in zip(loaded.resized_feeds, self._resized_outputs, strict=True):
             sizes = {name: list(array.shape) for name, array in feed.items()}
             declared = (zip(spec.dims, sizes[spec.name], strict=True) for spec in inputs)
             if any(size not in (None, given) for pairs in declared for size, given in pairs):
@@ -112,14 +142,12 @@ class Verifier:
                 if is_out_of_memory(error):
                     raise
                 return f"it does not run on inputs like {sizes}, which the original takes ({first_line(error)})"
-            for name, ours, theirs in zip(loaded.interface.outputs, outputs, loaded.run(feed), strict=True):
-                if not isinstance(ours, np.ndarray) or name in loaded.selections:
+            for name, ours, theirs in zip(loaded.interface.outputs, map(_outline, outputs), expected, strict=True):
+                if ours is None or theirs is None or name in loaded.selections:
                     continue
                 if ours.shape != theirs.shape:
-                    return (
-                        f"on inputs like {sizes}, '{name}' has the shape {list(ours.shape)}, not {list(theirs.shape)}"
-                    )
-                if ours.dtype.kind == "f" and np.isnan(ours).any() and not np.isnan(theirs).any():
+                    return f"on inputs like {sizes}, '{name}' has the shape {ours.shape}, not {theirs.shape}"
+                if ours.has_nan and not theirs.has_nan:
                     return f"on inputs like {sizes}, '{name}' has NaN values"
         return None
 
@@ -134,7 +162,8 @@ class Verifier:
         fault = self._fault_at_other_sizes(submission.content)
         quality = self._quality(submission)
         measured, shown = measurer.device is not None, self._floor.is_shown(quality)
-        return self._with_engine(Verdict(goal, self._floor, submission, timing, quality, measured, True, shown, fault))
+        verdict = Verdict(goal, self._floor, submission, timing, quality, measured, True, shown, fault)
+        return self._with_engine(replace(verdict, differences=self._differences.get(submission.content, ())))
 
     def verify_original(self, goal: Goal, predicted_ms: float = 0.0) -> Verdict:
         """The original needs no evidence that it is like itself, only a target that runs it as this machine does."""

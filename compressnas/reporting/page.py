@@ -1,8 +1,8 @@
-"""`report.html`: one file that opens offline, made from `report.json` alone."""
+"""`report.html`: one file that opens offline, made from `report.json` and the pictures of a few samples."""
 
 import base64
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from jinja2 import ChainableUndefined, Environment
 from compressnas.reporting import plots
 
 Chart = tuple[str, bytes | None]  # A caption, and an image unless there was too little to draw.
+Pictures = Mapping[str, bytes]  # JPEG files of one sample, by their captions.
 
 
 def _budget_ms(report: dict[str, Any]) -> float | None:
@@ -34,8 +35,8 @@ def _trade_off(report: dict[str, Any]) -> Iterator[Chart]:
     cloud = [*map(_latency_and_fidelity, tried), (report["original_ms"], 1)]
     drawn = plots.points(cloud, labels, chosen=_latency_and_fidelity(report), budget=_budget_ms(report), ceiling=1)
     yield "The original and the candidates, on the choosing split; the result, on the verifying split", drawn
-    if report["latency_ms"] and len(tried) > 1:
-        cloud = [(candidate["latency_ms"], candidate["predicted_ms"]) for candidate in tried]
+    cloud = [(candidate["latency_ms"], candidate["predicted_ms"]) for candidate in tried]
+    if report["latency_ms"] and len(set(cloud)) > 1:  # The diagonal would make a chart of a single point.
         diagonal = [(ms, ms) for ms in (0, report["original_ms"])]
         chosen = report["latency_ms"], report["predicted_ms"]
         yield "Predicted against measured", plots.points(cloud, ("measured, ms", "predicted, ms"), diagonal, chosen)
@@ -58,16 +59,17 @@ def _search(report: dict[str, Any]) -> Iterator[Chart]:
     yield "Fitness-distance correlation", plots.points([], labels, distances)
 
 
-def _embedded(svg: bytes) -> str:
+def _embedded(image: bytes, kind: str = "svg+xml") -> str:
     """As an image, in which nothing can run."""
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
-def render(report: dict[str, Any]) -> str:
+def render(report: dict[str, Any], pictures: Sequence[Pictures] = ()) -> str:
     environment = Environment(autoescape=True, undefined=ChainableUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"embedded": _embedded, "figure": lambda x: "–" if x is None else f"{x:.4g}"}
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8")).render(
         report=report,
+        differences=list(zip_longest(report.get("differences", ()), pictures)),
         budget_ms=_budget_ms(report),
         charts=[(caption, image) for caption, image in (*_trade_off(report), *_search(report)) if image],
         drawing=report.get("drawing") and plots.graph(report["drawing"]),

@@ -44,7 +44,9 @@ def test_the_page_is_self_contained_and_names_stay_text(digits, tmp_path):
     page = Page((tmp_path / "out/report.html").read_text("utf-8"))
     assert hostile in page.text and report["message"] in page.text and report["command"] in page.text
     assert not {tag for tag, _ in page.tags} & {"script", "b", "link"}
-    assert len(page.sources) == min(len(report["candidates"]), 2)
+    assert sum("svg" in source[:20] for source in page.sources) == min(len(report["candidates"]), 2)
+    assert sum("jpeg" in source[:20] for source in page.sources) == len(report["differences"])
+    assert report["original_bytes"] == path.stat().st_size > report["result_bytes"]
     assert page.sources and all(source.startswith("data:") for source in page.sources)
     assert shlex.split(report["command"])[:5] == [
         "compressnas",
@@ -76,6 +78,31 @@ def test_outputs_notes_and_dropped_levers_are_shown_when_present():
     assert not any(heading in bare for heading in ("Outputs", "confidence", "dropped"))
 
 
+def test_differences_stay_text_beside_their_embedded_pictures():
+    texts = {
+        "name": "<b>.png",
+        "text": "a <i> sentence",
+        "output": "<u>",
+        "original": "<script>",
+        "result": "{{ 7*7 }}",
+    }
+    report = new_report("missed", "Done.", differences=[texts, texts])
+    page = Page(render(report, [{"Original": b"one", "Result": b"two"}, {}]))
+    assert all(text in page.text for text in (*texts.values(), "your own samples"))
+    assert not {tag for tag, _ in page.tags} & {"b", "i", "u", "script"}
+    assert page.sources == ["data:image/jpeg;base64,b25l", "data:image/jpeg;base64,dHdv"]
+    assert "<script>" in Page(render(report)).text
+
+
+def test_sizes_and_plain_int8_are_shown_even_where_it_is_slower():
+    facts = {"original_bytes": 7_900_000, "result_bytes": 1_200_000, "speedup": 2.5}
+    plain = {"speedup": 0.8, "fidelity": 0.9712, "samples": 80, "bytes": 2_100_000}
+    text = Page(render(new_report("met", "Done.", plain_int8=plain, **facts))).text
+    assert all(part in text for part in ("7.9 MB", "Plain int82.1 MB0.8x0.9712", "1.2 MB2.5x", "slower", "80 samples"))
+    text = Page(render(new_report("met", "Done.", plain_int8=None, **facts))).text
+    assert "1.2 MB" in text and "int8" not in text
+
+
 def curve(*fidelities):
     points = [
         {"folder": f"{ms}ms", "status": "met", "latency_ms": 10 * ms, "speedup": 2, "fidelity": fidelity}
@@ -90,6 +117,12 @@ def test_no_fidelity_axis_runs_past_one(fidelities):
     svg = base64.b64decode(source.partition(",")[2]).decode()
     ticks = [float(tick) for tick in re.findall(r'id="ytick_.*?<text[^>]*>([^<]*)<', svg, re.DOTALL)]
     assert len(ticks) > 1 and max(ticks) == 1
+
+
+def test_one_candidate_is_charted_beside_the_original_only():
+    tried = {"latency_ms": 2, "predicted_ms": 2.1, "fidelity": 0.9}
+    report = new_report("met", "Done.", original_ms=4, candidates=[tried, tried], **tried)
+    assert len(Page(render(report)).sources) == 1
 
 
 def test_a_single_point_gets_no_chart():
