@@ -46,7 +46,7 @@ def models(folder):
 @pytest.fixture
 def no_pages(monkeypatch):
     """Drawing the pages would take most of these tests' time."""
-    monkeypatch.setattr(results, "render", lambda report: report["message"])
+    monkeypatch.setattr(results, "render", lambda report, pictures: report["message"])
 
 
 BOTH = {"2x": "met", "4x": "met"}
