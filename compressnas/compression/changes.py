@@ -7,6 +7,7 @@ from compressnas.compression.frozen import frozen_parts
 from compressnas.compression.plan_latency import PlanLatency, Slot
 from compressnas.compression.plans import Plans
 from compressnas.core.model import LoadedModel
+from compressnas.graph.guard import SHRUNK, guard_of
 from compressnas.graph.nodes import RECURRENT
 from compressnas.graph.storage import from_bytes
 from compressnas.latency.layers import FLOAT
@@ -16,7 +17,7 @@ from compressnas.strategies.space import Plan
 
 def _lifted_loops(loaded: LoadedModel) -> list[dict[str, Any]]:
     """The loops that became recurrent layers as the model was loaded."""
-    written = {node.name for node in loaded.original.graph}
+    written = {node.name for node in loaded.original.graph.all_nodes()}
     recurrent = [node for node in loaded.model.graph if node.op_type in RECURRENT and node.name not in written]
     return [
         {"lever": "graph", "at": node.name.removesuffix(f".{node.op_type}"), "from": "loop", "to": node.op_type}
@@ -43,11 +44,14 @@ def interface_notes(loaded: LoadedModel, content: bytes) -> list[str]:
         if before.opset_imports.get(domain) == number:
             continue
         if domain:
-            operators = sorted({node.op_type for node in after.graph if node.domain == domain})
+            operators = sorted({node.op_type for node in after.graph.all_nodes() if node.domain == domain})
             notes.append(f"Uses {domain}'s {', '.join(operators)}.")
         else:
             notes.append(f"Opset {before.opset_imports['']} became {number}.")
-    narrowed = [name for name in loaded.interface.states if any(n.name == f"{name}.live" for n in after.graph)]
+    if guard := guard_of(loaded.model):
+        notes.append(f"It is faster where {guard.words}; on other inputs it computes what the original does.")
+    names = {node.name.removeprefix(SHRUNK) for node in after.graph.all_nodes()}
+    narrowed = [name for name in loaded.interface.states if f"{name}.live" in names]
     return notes + [f"The state '{name}' keeps its shape; its removed units come back as zeros." for name in narrowed]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from compressnas.core.sizes import resized_feeds
 from compressnas.errors import InputError, first_line, is_out_of_memory
 from compressnas.files import content_key
 from compressnas.graph.canonical import canonicalise
+from compressnas.graph.guard import guard_of
 from compressnas.graph.interface import Interface, Shapes, interface
 from compressnas.graph.limits import check_limits
 from compressnas.graph.nodes import weight
@@ -52,7 +53,11 @@ class LoadedModel:
 
     @cached_property
     def model(self) -> ir.Model:
-        return canonicalise(self.original, self.feed)
+        return canonicalise(self.original, self.feed, self._sample_feeds, self.interface.states)
+
+    def _sample_feeds(self) -> Iterator[Feed]:
+        if self.samples is not None:
+            yield from (batch.feed for batch in self.samples.deployed(range(len(self.samples))))
 
     @cached_property
     def seen(self) -> Trace:
@@ -89,7 +94,9 @@ class LoadedModel:
 
     @cached_property
     def resized_feeds(self) -> list[Feed]:
-        return resized_feeds(self.original, self.interface, self.feed, self.run)
+        """Those that the guard turns away are left out: the canonical graph need not run on them."""
+        feeds = resized_feeds(self.original, self.interface, self.feed, self.run)
+        return [feed for feed in feeds if (guard := guard_of(self.model)) is None or guard.admits(feed)]
 
     @cached_property
     def selections(self) -> set[str]:

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from torch import Tensor, nn
 
+from compressnas.errors import InputError
 from compressnas.execution.network import Network
 from compressnas.graph import nodes
+from compressnas.graph.guard import Guard, guard_of, guarded
 from compressnas.graph.linear import producing_layer
 from compressnas.graph.storage import from_bytes, to_bytes
 
@@ -38,9 +41,12 @@ def _place(node: ir.Node, value: ir.Value) -> tuple[ir.Node, str]:
 class GraphModule(Network):
     """A graph module is a network that can be saved and copied, with its parameters named as `layer.weight`."""
 
+    _guard: Guard | None = None  # Modules that were saved without one have none.
+
     def __init__(self, model: ir.Model, baked_batch: int | None = None) -> None:
         super().__init__(model, baked_batch=baked_batch)
         self._baked_batch = baked_batch
+        self._guard = guard_of(model)
         self._places: dict[str, tuple[str, str]] = {}
         weights = self.weights
         del self.weights
@@ -62,10 +68,22 @@ class GraphModule(Network):
         layer, role = self._places[name]
         return getattr(getattr(self, layer), role)
 
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
+        if self._guard and not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+            given = dict(zip(self.input_names, inputs, strict=False)) | named
+            types = {value.name: value.dtype.numpy() for value in self.model.graph.inputs}
+            feed = {name: np.asarray(self._to_array(given[name]), types[name]) for name in self.input_names}
+            if not self._guard.admits(feed):
+                raise InputError(
+                    f"This module holds only what the model computes where {self._guard.words}; "
+                    "run the ONNX file on other inputs."
+                )
+        return super().forward(*inputs, **named)
+
     def to_onnx(self) -> bytes:
         """The graph as it came, with its names and dynamic axes, holding the weights as they are now."""
         self.store()
-        return to_bytes(self.model)
+        return guarded(to_bytes(self.model), self._guard)
 
     def __getstate__(self) -> dict[str, Any]:
         """Steps hold closures and sessions, so they are made again. The weights are saved once, as parameters."""

@@ -1,22 +1,28 @@
 """Bring any exporter's graph into the one form that the rest of the package expects.
 
-The result computes the same function, with the same interface and opset.
+The result computes the same function, with the same interface and opset, on every input that its guard admits.
 """
+
+from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from compressnas.graph import nodes
+from compressnas.graph.branches import Feeds, inline_branches
 from compressnas.graph.linear import linear, producing_layer
 from compressnas.graph.loops import replace_loops
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, constant, operand, operator, sole_user
 from compressnas.graph.runtime import Feed, Trace, evaluate, trace
+from compressnas.graph.unrolling import unroll_loops
 
 _NEVER_FOLDED = ("DequantizeLinear", "Dropout", *nodes.RANDOM)
 
 
-def canonicalise(original: ir.Model, feed: Feed) -> ir.Model:
+def canonicalise(original: ir.Model, feed: Feed, samples: Feeds = tuple, states: Iterable[str] = ()) -> ir.Model:
+    """`samples` are read only to learn which way an If goes."""
     model = nodes.copy(original)
     model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input too.
     ir.passes.Sequential(
@@ -28,9 +34,12 @@ def canonicalise(original: ir.Model, feed: Feed) -> ir.Model:
     )(model)
     for node in model.graph:
         node.name = node.name or nodes.fresh_name(model.graph, node.op_type)
-        _forget_shapes(node)
+        nodes.forget_shapes(node)
+    inline_branches(model, lambda: chain([feed], samples()), states)
     _simplify(model)
     if replace_loops(model, feed):
+        _simplify(model)
+    if unroll_loops(model):
         _simplify(model)
     seen = trace(model, feed)
     for node in list(model.graph):
@@ -60,12 +69,6 @@ def tidy(model: ir.Model) -> None:
             node.outputs[0].replace_all_uses_with(node.inputs[0])
     nodes.remove_unused(model.graph)
     _fold_constants(model)
-
-
-def _forget_shapes(node: ir.Node) -> None:
-    for value in node.outputs:
-        if not value.is_graph_output():
-            value.shape = value.type = None
 
 
 def _is_vector(array: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compressnas.errors import InputError
+from compressnas.graph import nodes
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, operator
 from compressnas.graph.runtime import Feed
 
@@ -29,6 +30,7 @@ class Input:
     dtype: np.dtype
     dims: tuple[int | None, ...]  # None is a dynamic size.
     batch_axis: int | None
+    usual: int | None = None  # What a scalar is taken to be where there are no samples.
 
     def describe(self) -> str:
         return f"'{self.name}' {self.dtype.name}[{', '.join(str(size or '?') for size in self.dims)}]"
@@ -79,12 +81,18 @@ def _usual_shape(spec: Input) -> tuple[int, ...]:
 
 def _filler(spec: Input, shape: tuple[int, ...]) -> np.ndarray:
     if spec.dtype.kind != "f":
-        return np.ones(shape, spec.dtype)  # Valid as a token, a mask and a length.
+        usual = 1 if spec.usual is None else spec.usual  # 1 is valid as a token, a mask and a length.
+        return np.full(shape, usual, spec.dtype)
     return np.asarray(np.random.default_rng(0).normal(size=shape), spec.dtype)
 
 
-def _dims(value: ir.Value) -> tuple[int | None, ...]:
-    return tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape or ())
+def _singled_out(value: ir.Value) -> int | None:
+    """The number that the graph compares an integer scalar with, such as the usual sampling rate."""
+    if not value.dtype.is_integer() or any(size != 1 for size in nodes.dims(value)):
+        return None
+    others = (other for node in value.consumers() if operator(node) == "Equal" for other in node.inputs)
+    tensors = (ir.convenience.get_const_tensor(other) for other in others)
+    return next((tensor.numpy().item() for tensor in tensors if tensor is not None and tensor.size == 1), None)
 
 
 def _recurrent_slot(value: ir.Value, *, forward: bool) -> tuple[str, int] | None:
@@ -99,6 +107,9 @@ def _recurrent_slot(value: ir.Value, *, forward: bool) -> tuple[str, int] | None
                     return slot
         return None
     node = value.producer()
+    if operator(node) == "If":
+        slots = (_recurrent_slot(branch.outputs[value.index()], forward=False) for branch in nodes.subgraphs(node))
+        return next(filter(None, slots), None)
     if operator(node) in RECURRENT:
         return (node.name, value.index() - 1) if value.index() else None
     return _recurrent_slot(node.inputs[0], forward=False) if operator(node) in _CARRYING else None
@@ -106,8 +117,8 @@ def _recurrent_slot(value: ir.Value, *, forward: bool) -> tuple[str, int] | None
 
 def _state_pairs(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> dict[str, str]:
     def returns(state: ir.Value, output: ir.Value) -> bool:
-        ours = _dims(state)
-        theirs = _dims(output)
+        ours = nodes.dims(state)
+        theirs = nodes.dims(output)
         if len(ours) != len(theirs) or any(a and b and a != b for a, b in zip(ours, theirs, strict=True)):
             return False
         entering = _recurrent_slot(state, forward=True)
@@ -146,7 +157,7 @@ def _enters_recurrence(value: ir.Value) -> bool:
 
 
 def _batch_axis(value: ir.Value, is_state: bool) -> int | None:
-    dims = _dims(value)
+    dims = nodes.dims(value)
     if not dims:
         return None
     named = [axis for axis, size in enumerate(value.shape) if re.match(r"batch|[NB]$", str(size), re.IGNORECASE)]
@@ -165,5 +176,7 @@ def interface(model: ir.Model) -> Interface:
     if not values:
         raise InputError("The model has no inputs; export it again with example inputs.")
     states = _state_pairs(values, list(model.graph.outputs))
-    inputs = tuple(Input(v.name, v.dtype.numpy(), _dims(v), _batch_axis(v, v.name in states)) for v in values)
+    inputs = tuple(
+        Input(v.name, v.dtype.numpy(), nodes.dims(v), _batch_axis(v, v.name in states), _singled_out(v)) for v in values
+    )
     return Interface(inputs, tuple(value.name for value in model.graph.outputs), states)

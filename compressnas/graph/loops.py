@@ -9,7 +9,7 @@ import onnx_ir as ir
 from compressnas.graph import nodes
 from compressnas.graph.cells import Cell, Step, recognise
 from compressnas.graph.linear import producing_layer
-from compressnas.graph.nodes import attribute, constant, insert, operand, operator
+from compressnas.graph.nodes import attribute, constant, insert, operand, operator, with_axis
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, evaluate, trace
 
 LEAST_OPSET = 10  # Slice takes a computed length from here on.
@@ -189,12 +189,6 @@ def _replace(model: ir.Model, loop: ir.Node, feed: Feed) -> None:
         nodes.supersede(value, replacements[value])
 
 
-def _with_axis(before: ir.Node, op_type: str, value: ir.Value, axis: int) -> ir.Value:
-    if nodes.opset(before.graph) < 13:
-        return insert(before, op_type, [value], axes=[axis])
-    return insert(before, op_type, [value, np.array([axis])])
-
-
 def _absorb_projection(sequence: ir.Value, time_axis: int, cell: Cell) -> tuple[ir.Value, int, Cell]:
     """A loop often has its input weights applied ahead of it. The operator does that itself."""
     source, axis = sequence, time_axis
@@ -219,7 +213,7 @@ def _frames(loop: ir.Node, sequence: ir.Value, time_axis: int, lengths: list[ir.
 
 
 def _first_state(loop: ir.Node, initial: ir.Value, frames: ir.Value) -> ir.Value:
-    state = _with_axis(loop, "Unsqueeze", initial, 0)
+    state = with_axis(loop, "Unsqueeze", initial, 0)
     if constant(initial) is None:
         return state
     # A stored row serves any batch in the loop, but the operator does not broadcast.
@@ -239,9 +233,9 @@ def _write_operator(loop: ir.Node, found: _Recurrence, cell: Cell) -> dict[ir.Va
     replacements = {}
     for state, final in zip(states, layer.outputs[1:], strict=True):
         final.name = nodes.fresh_name(loop.graph, f"{layer.name}.state")
-        replacements[state.final] = _with_axis(loop, "Squeeze", final, 0)
+        replacements[state.final] = with_axis(loop, "Squeeze", final, 0)
     for inner, stack, axis in found.stacked:
         if _source(inner) is _source(states[0].after) and axis < 2:
-            hidden = _with_axis(loop, "Squeeze", layer.outputs[0], 1)
+            hidden = with_axis(loop, "Squeeze", layer.outputs[0], 1)
             replacements[stack] = insert(loop, "Transpose", [hidden], perm=[1, 0, 2]) if axis else hidden
     return replacements

@@ -33,6 +33,11 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
+def dims(value: ir.Value) -> tuple[int | None, ...]:
+    """The sizes that a value declares. None is a dynamic one."""
+    return tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape or ())
+
+
 def sole_user(value: ir.Value) -> Any:
     """The node, or None."""
     uses = list(value.uses())
@@ -150,6 +155,19 @@ def insert(before: ir.Node, op_type: str, inputs: Sequence[Any], hint: str = "",
     output = ir.Value(name=fresh_name(graph, f"{name}.out"))
     graph.insert_before(before, ir.node(op_type, values, attributes, outputs=[output], name=name))
     return output
+
+
+def with_axis(before: ir.Node, op_type: str, value: ir.Value, axis: int) -> ir.Value:
+    """Insert a Squeeze or an Unsqueeze in the form of the graph's opset."""
+    if opset(before.graph) < 13:
+        return insert(before, op_type, [value], axes=[axis])
+    return insert(before, op_type, [value, np.array([axis])])
+
+
+def forget_shapes(node: ir.Node) -> None:
+    for value in node.outputs:
+        if not value.is_graph_output():
+            value.shape = value.type = None
 
 
 def become(node: ir.Node, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> None:

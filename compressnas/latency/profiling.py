@@ -14,6 +14,7 @@ import onnx_ir as ir
 from compressnas.devices.base import Device, Job, Kernel
 from compressnas.graph import nodes
 from compressnas.graph.builder import Builder, filler
+from compressnas.graph.guard import set_guard
 from compressnas.graph.runtime import Feed
 from compressnas.graph.storage import to_bytes
 from compressnas.latency.layers import Layer
@@ -36,6 +37,8 @@ def tag(name: str, layer: int) -> str:
 
 
 def tag_layers(model: ir.Model, layer_of: dict[str, int]) -> None:
+    """Make a model ready for the profiler. Its guard goes, since some profilers show an If as one kernel."""
+    set_guard(model, None)
     for node in model.graph:
         if node.name in layer_of:
             for value in node.outputs:

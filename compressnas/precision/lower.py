@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from compressnas.graph.guard import guard_of, guarded
 from compressnas.graph.storage import to_bytes
 from compressnas.precision.calibration import Calibration
 from compressnas.precision.fp16 import to_fp16
@@ -17,7 +18,9 @@ def lowered(
     symmetric: bool = False,
 ) -> bytes:
     if precision == "int8" and symmetric:
-        return to_symmetric_int8(model, floats, calibration)
-    if precision == "int8":
-        return to_int8(model, floats, calibration, saturating)
-    return to_fp16(model, floats) if precision == "fp16" else to_bytes(model)
+        content = to_symmetric_int8(model, floats, calibration)
+    elif precision == "int8":
+        content = to_int8(model, floats, calibration, saturating)
+    else:
+        content = to_fp16(model, floats) if precision == "fp16" else to_bytes(model)
+    return guarded(content, guard_of(model))

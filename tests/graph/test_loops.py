@@ -1,10 +1,11 @@
-"""A Loop or Scan over a plain cell becomes the recurrent operator, and any other stays as it is."""
+"""A Loop or Scan over a plain cell becomes the recurrent operator, a short one is unrolled, and the rest stay."""
 
 import numpy as np
 import pytest
 from graphs import Builder, gru_cell, ints
 
 from compressnas.channels.slicing import cut
+from compressnas.compression.frozen import frozen_parts
 from compressnas.core.model import load_model
 from compressnas.graph.nodes import RECURRENT
 from compressnas.graph.runtime import open_session
@@ -125,16 +126,16 @@ def backward_scan(b, cell, series, start):
     return scan(b, cell, series, start, backwards=1)
 
 
-def load(form, cell, opset=17, projected=False):
+def load(form, cell, opset=17, projected=False, steps="steps"):
     b = Builder(opset=opset)
-    series = b.input("series", ["batch", "steps", 4 if projected else INPUTS])
+    series = b.input("series", ["batch", steps, 4 if projected else INPUTS])
     if projected:
         series = b.dense(series, 4, INPUTS)
     rows = b.Concat(b.Slice(b.Shape(series), ints(0), ints(1)), ints(1), axis=0)
     start = [b.Expand(b.weights(1, HIDDEN), rows) for _ in range(state_count(cell))]
     *finals, stack = form(b, cell, series, start)
     model = b.model(every=b.dense(stack, HIDDEN, 3), last=b.dense(finals[0], HIDDEN, 3))
-    return load_model(model, shapes={"series": [1, 5, 4 if projected else INPUTS]})
+    return load_model(model, shapes={"series": [1, 5 if steps == "steps" else steps, 4 if projected else INPUTS]})
 
 
 def operators(model):
@@ -142,7 +143,8 @@ def operators(model):
 
 
 def assert_same_at_other_sizes(loaded, random):
-    feed = {"series": random.normal(size=(3, 9, loaded.feed["series"].shape[2])).astype(np.float32)}
+    _, steps, width = loaded.interface.inputs[0].dims
+    feed = {"series": random.normal(size=(3, steps or 9, width)).astype(np.float32)}
     expected = open_session(loaded.content).run(None, feed)
     for result, wanted in zip(open_session(to_bytes(loaded.model)).run(None, feed), expected, strict=True):
         np.testing.assert_allclose(result, wanted, atol=1e-4)
@@ -177,6 +179,34 @@ def test_input_weights_that_were_applied_ahead_join_the_operator(opset, random):
 def test_any_other_loop_stays(form, cell, random):
     loaded = load(form, cell)
     assert operators(loaded.model) == operators(loaded.original)
+    assert_same_at_other_sizes(loaded, random)
+
+
+@pytest.mark.parametrize("form", [loop, short_loop, scan, backward_scan])
+def test_a_short_loop_of_fixed_length_is_unrolled_and_can_be_narrowed(form, random):
+    loaded = load(form, clipped_lstm, steps=6)
+    assert operators(loaded.model) == []
+    feed = assert_same_at_other_sizes(loaded, random)
+    (group,) = loaded.coupling.groups
+    cut(loaded.model, loaded.coupling, group.units[:4])
+    matrices = [value.shape for value in loaded.model.graph.initializers.values() if value.shape[1:] == (INPUTS + 6,)]
+    assert matrices == [(4 * 6, INPUTS + 6)]
+    assert open_session(to_bytes(loaded.model)).run(["last"], feed)[0].shape == (3, 3)
+
+
+def test_a_loop_that_counts_for_itself_is_unrolled(random):
+    loaded = load(while_loop, leaky_gru, steps=6)
+    assert operators(loaded.model) == []
+    assert_same_at_other_sizes(loaded, random)
+
+
+@pytest.mark.parametrize(
+    ("form", "steps", "reason"),
+    [(loop, "steps", "not fixed"), (loop_that_stops_early, 6, "not fixed"), (scan, 99, "over 600 nodes")],
+)
+def test_a_loop_that_stays_says_why(form, steps, reason, random):
+    loaded = load(form, leaky_gru, steps=steps)
+    assert any(reason in part["reason"] for part in frozen_parts(loaded, [0] * len(loaded.layers)))
     assert_same_at_other_sizes(loaded, random)
 
 
