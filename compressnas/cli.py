@@ -41,6 +41,9 @@ Preprocess = Annotated[
     str | None, Option(help="For images: imagenet, unit, symmetric, raw, caffe, or 'size=224 mean=.5 std=.5'.")
 ]
 Tokenizer = Annotated[str | None, Option(help="A tokenizer.json, for --data that is a .txt file of sentences.")]
+Labels = Annotated[
+    str | None, Option(help="COCO JSON, a folder of YOLO text files or masks, transcripts, or a table of classes.")
+]
 Confidence = Annotated[float, Option(help="Of the one-sided bound that must clear the quality floor.")]
 _KINDS = "classes, regression, embedding, dense, boxes, ctc or state"
 Outputs = Annotated[
@@ -111,6 +114,7 @@ def compress(
     seed: int = 0,
     shape: Shape = None,
     tokenizer: Tokenizer = None,
+    labels: Labels = None,
     preprocess: Preprocess = None,
     device: Compute = "auto",
 ) -> None:
@@ -189,6 +193,7 @@ def export(
     data: Data = None,
     shape: Shape = None,
     tokenizer: Tokenizer = None,
+    labels: Labels = None,
     preprocess: Preprocess = None,
 ) -> None:
     """Write a model as one ONNX file, with an engine on a TensorRT target, checked there."""
@@ -211,6 +216,7 @@ def compare(
     ort_library: OrtLibrary = None,
     shape: Shape = None,
     tokenizer: Tokenizer = None,
+    labels: Labels = None,
     preprocess: Preprocess = None,
     as_json: Json = False,
 ) -> None:

@@ -34,7 +34,8 @@ class Replay:
         images = 1000 * b.random.normal(size=(self.count, 3, 32, 32)).astype(np.float32)
         images[:, 0, 0, 0] = np.arange(self.count)
         data = {"image": images} | ({} if self.labels is None else {"labels": self.labels})
-        self.loaded = load_model(b.model(**ends), data, outputs=self.outputs)
+        self.proto, self.images = b.model(**ends), images
+        self.loaded = load_model(self.proto, data, outputs=self.outputs)
         self.judge = Judge(self.loaded.reference, self.loaded.kinds, self.metric)
         self.runs = [self.loaded.run({"image": image[None]}) for image in images]
 

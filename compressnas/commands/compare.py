@@ -49,6 +49,7 @@ def compare(
     shape: Any = None,
     preprocess: str | None = None,
     tokenizer: TargetName | None = None,
+    labels: Any = None,
     metric: Metric | None = None,
 ) -> dict[str, Any]:
     """The report on `other` as a replacement for `original`. Every sample is evidence, so give ones new to it."""
@@ -57,13 +58,14 @@ def compare(
     if data is None:
         raise InputError("There are no samples; give some with --data.")
     with open_measurer(target, None, threads, batch, goals.parse_percentile(percentile), ort_library) as measurer:
-        first = load_model(original, data, goals.parse_shapes(shape), preprocess, 0, batch, outputs, tokenizer)
+        first = load_model(original, data, goals.parse_shapes(shape), preprocess, 0, batch, outputs, tokenizer, labels)
         assert first.samples is not None and measurer.device is not None
         second = load_model(other, shapes=first.shapes)
         _check_alike(first, second)
         measurer.device.shape_ranges = first.shape_ranges
         verifier = Verifier(first, measurer, floor, Judge(first.reference, first.kinds, metric))
         unseen = np.append(first.samples.fit, first.samples.choose)
+        unseen = unseen[np.argsort(~first.samples.labelled[unseen], kind="stable")]  # Not all may be judged.
         verdict = verifier.verify(Submission(second.content, second.original, unseen=unseen), goals.Goal())
         message = describe_comparison(verdict, second.name, measurer.percentile)
         facts = {"message": message, "other": second.name, "command": command}

@@ -44,6 +44,7 @@ def compress(
     shape: Any = None,
     preprocess: str | None = None,
     tokenizer: TargetName | None = None,
+    labels: Any = None,
     device: str = "auto",
     metric: Metric | None = None,
     progress: bool = False,
@@ -52,7 +53,7 @@ def compress(
     """Shrink a model, and return a `Result`, or a list of them for several goals. A miss is a status, not an error.
 
     The options are the command's. `metric(outputs, labels)` gives the task's own score in points, higher being better;
-    `started` is the `time.monotonic()` from which the time limit counts.
+    `labels` may be one for each sample; `started` is the `time.monotonic()` from which the time limit counts.
     """
     command = command_line(compress, locals())
     clock = Clock(goals.parse_seconds(time_limit), progress, started)
@@ -64,14 +65,14 @@ def compress(
         raise InputError(f"--strategy {named} needs a latency goal; give --budget or --speedup.")
     if data is None:
         raise InputError("There are no samples; give some with --data.")
-    folder = checked_folder(out, [model, data, table])
+    folder = checked_folder(out, [model, data, table, labels])
     results: list[Result] = []
     try:
         with open_measurer(target, table, threads, batch, goals.parse_percentile(percentile), ort_library) as measurer:
             with clock.stage("Loading", announce=False):
                 sized = batch or measurer.identity.stated_batch
                 loaded = load_model(
-                    model, data, goals.parse_shapes(shape), preprocess, seed, sized, outputs, tokenizer=tokenizer
+                    model, data, goals.parse_shapes(shape), preprocess, seed, sized, outputs, tokenizer, labels
                 )
                 run = CompressionRun(loaded, measurer, settings, clock)
             while len(results) < len(wanted) and not run.interrupted:

@@ -53,6 +53,7 @@ def export(
     shape: Any = None,
     preprocess: str | None = None,
     tokenizer: TargetName | None = None,
+    labels: Any = None,
 ) -> Result:
     """Time the model on the target and check its outputs there. `precision`, fp16 or int8, needs samples."""
     command = command_line(export, locals())
@@ -62,12 +63,12 @@ def export(
         raise InputError(f"There is no precision '{precision}'; give fp16 or int8.")
     if precision and data is None:
         raise InputError(f"--precision {precision} changes the outputs, which only samples can judge; give --data.")
-    folder = checked_folder(out, [model, data])
+    if labels is not None and not precision:
+        raise InputError("--labels judge a change of precision; give --precision, or leave them out.")
+    folder = checked_folder(out, [model, data, labels])
     with open_measurer(target, None, threads, batch, None, ort_library) as measurer:
         assert measurer.device is not None
-        loaded = load_model(
-            model, data, goals.parse_shapes(shape), preprocess, batch=batch, outputs=outputs, tokenizer=tokenizer
-        )
+        loaded = load_model(model, data, goals.parse_shapes(shape), preprocess, 0, batch, outputs, tokenizer, labels)
         measurer.device.shape_ranges = loaded.shape_ranges
         if precision:
             verdict = _in_low_precision(loaded, measurer, precision, floor)

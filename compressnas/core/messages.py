@@ -22,6 +22,8 @@ def describe_quality(quality: "Quality", floor: Floor) -> str:
     text += f"from {quality.independent} independent held-out samples)"
     if quality.metric is not None:
         text += f", {quality.metric.name} {quality.metric.original:.4g} before and {quality.metric.result:.4g} after"
+        if floor.max_drop is not None:
+            text += f" (a drop of at most {quality.metric.drop_bound(floor.confidence):.3g})"
     return text
 
 

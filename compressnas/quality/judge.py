@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,11 @@ from compressnas.errors import InputError
 from compressnas.quality.bounds import MEMBER_ALLOWANCE, Errors, lower_bound, single_part, unseen_share, upper_bound
 from compressnas.quality.decisions import TopChoices
 from compressnas.quality.kinds.base import Comparison, OutputKind, Tally
-from compressnas.quality.metric import CustomScore, LabelScore, Metric, Pair, Scored, labelled_output
+from compressnas.quality.metric import CustomScore, Metric, Pair
 from compressnas.quality.randomness import RandomTally
 from compressnas.quality.reference import Reference, Rollout, Runner
+from compressnas.quality.tasks.base import LabelScore, Scored
+from compressnas.quality.tasks.catalogue import find_task
 from compressnas.samples.dataset import Samples
 
 DAMAGE_CONFIDENCE = 0.9  # With which a class, a channel or another split must be shown to be damaged.
@@ -132,24 +135,30 @@ class Judge:
         self._kinds = [kind for kind in {kind.outputs: kind for kind in kinds.values()}.values() if kind.tally()]
         if not self._kinds:
             raise InputError("Every output of the model is a state, so nothing can be judged; correct --outputs.")
-        self._labelled = None if metric else labelled_output(reference, kinds)
+        self._task = None if metric else find_task(reference, kinds)
+        self._measured: dict[int, Any] = {}  # The original's measures, by sample.
 
-    def _runs(self, runner: Runner, indices: np.ndarray) -> Iterator[tuple[int, Pair, np.ndarray | None, Pair | None]]:
-        """Each sample with its outputs and its class labels and, if the model is random, a second run of both."""
+    def _runs(self, runner: Runner, indices: np.ndarray) -> Iterator[tuple[int, Pair, Any, Pair | None]]:
+        """Each sample with its outputs and its label for the task and, if the model is random, a second run of both."""
         reference = self._reference
         ours, ours_again, theirs_again = *(Rollout(runner, reference.interface) for _ in range(2)), reference.rollout()
         for batch, theirs in reference.over(indices):
             again = list(zip(ours_again(batch), theirs_again(batch), strict=True)) if reference.is_random else None
             for at, result in enumerate(ours(batch)):
-                given, label = (
-                    None if labels is None else labels[at : at + 1] for labels in (batch.given_labels, batch.labels)
-                )
+                given = None if batch.given_labels is None else batch.given_labels[at : at + 1]
+                labels = batch.given_labels if batch.labels is None else batch.labels
                 yield (
                     batch.indices[at],
                     Pair(result, theirs[at], given),
-                    label,
+                    None if labels is None else labels[at],
                     Pair(*again[at], None) if again else None,
                 )
+
+    def _measures(self, index: int, pair: Pair, label: Any) -> tuple[Any, Any]:
+        assert self._task is not None
+        if index not in self._measured or self._reference.is_random or self._reference.interface.states:
+            self._measured[index] = self._task.measure(pair.theirs, label)
+        return self._task.measure(pair.ours, label), self._measured[index]
 
     def assess(
         self, runner: Runner, held_out: np.ndarray, others: Sequence[np.ndarray] = (), unseen: np.ndarray = NO_SAMPLES
@@ -161,7 +170,7 @@ class Judge:
         tallies = [self._tally(kind) for kind in self._kinds]
         order = []
         pairs = []
-        counts = []
+        measures = []
         for indices in (*others, held_out):
             for index, pair, label, again in self._runs(runner, indices):
                 order.append(index)
@@ -169,22 +178,23 @@ class Judge:
                     tally.add(pair.ours, pair.theirs)
                     if isinstance(tally, RandomTally) and again:
                         tally.add_second_runs(again.ours, again.theirs)
-                if indices is held_out and self._metric:
-                    pairs.append(pair)
-                elif indices is held_out and self._labelled and label is not None:
-                    counts.append([self._labelled[0].against_label(run, label) for run in (pair.ours, pair.theirs)])
+                if indices is held_out and self._samples.labelled[index]:
+                    if self._metric:
+                        pairs.append(pair)
+                    elif self._task:
+                        measures.append(self._measures(index, pair, label))
         rows = _Rows(self._samples, order, held_out, unseen)
         comparisons = [tally.result(rows.held_out) for tally in tallies]
         qualities = [
             rows.quality(kind.outputs, kind.name, found) for kind, found in zip(self._kinds, comparisons, strict=True)
         ]
         metric: Scored | None = None
-        if self._metric:
-            metric = CustomScore(self._metric, self._reference.interface.outputs, pairs, rows.evidence_groups)
-        elif self._labelled:
-            kind, task = self._labelled
-            result, original = (single_part(*table.T) for table in np.array(counts).swapaxes(0, 1))
-            metric = LabelScore(task.name, kind.outputs, result, original, rows.evidence_groups)
+        groups = rows.evidence_groups[self._samples.labelled[order][rows.held_out]]
+        if self._metric and pairs:
+            metric = CustomScore(self._metric, self._reference.interface.outputs, pairs, groups)
+        elif self._task and measures:
+            results, originals = zip(*measures, strict=True)
+            metric = self._task.scored(results, originals, groups)
         return rows.summary(qualities, sum(found.divergence for found in comparisons), metric)
 
     def _tally(self, kind: OutputKind) -> Tally:

@@ -1,61 +1,31 @@
-"""The task's own score from labels, for a result and for the original, and a bound on their difference."""
+"""A user's own metric, for a result and for the original, and a bound on their difference."""
 
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from compressnas.errors import InputError
-from compressnas.quality.bounds import Errors, drop_bound, single_part
-from compressnas.quality.kinds.base import OutputKind, TaskMetric
 from compressnas.quality.outputs import Outputs
-from compressnas.quality.reference import Reference
+from compressnas.quality.tasks.base import Scored
 
 Metric = Callable[[Any, Any], float]  # (outputs, labels) -> points; higher is better.
 
 RESAMPLES = 400
 FEWEST_RESAMPLES = 30
 RESAMPLING_SECONDS = 2.0
-CHECKED_LABELS, QUICKLY_CHECKED_LABELS = 128, 24
-
-
-class Scored(ABC):
-    """The task's metric for a result and for the original, on the same samples."""
-
-    name: str
-    outputs: tuple[str, ...]  # That it speaks of.
-    result: float
-    original: float
-    is_the_users = False
-
-    @abstractmethod
-    def drop_bound(self, confidence: float, repeats: float = 1) -> float:
-        """An upper bound on the points lost. With `repeats`, as if there were that many times the samples."""
-
-    @property
-    def drop(self) -> float:
-        return self.original - self.result
-
-
-class LabelScore(Scored):
-    """An output kind's own metric, which adds up over samples."""
-
-    def __init__(self, name: str, outputs: tuple[str, ...], ours: Errors, theirs: Errors, groups: np.ndarray) -> None:
-        self.name = name
-        self.outputs = outputs
-        self.result, self.original = (100 * (1 - float(errors.shares[0])) for errors in (ours, theirs))
-        self._grouped = [errors[groups >= 0].by_group(groups[groups >= 0]) for errors in (ours, theirs)]
-
-    def drop_bound(self, confidence: float, repeats: float = 1) -> float:
-        return drop_bound(self._grouped[0], self._grouped[1], confidence, repeats)
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> Any:
     return np.concatenate(arrays) if len({array.shape[1:] for array in arrays}) == 1 else list(arrays)
+
+
+def _joined_labels(labels: Sequence[Any]) -> Any:
+    """Arrays of one shape are stacked. Any others stay as they were given."""
+    alike = all(isinstance(label, np.ndarray) and label.shape == labels[0].shape for label in labels)
+    return np.concatenate(labels) if alike else [label[0] for label in labels]
 
 
 @dataclass(frozen=True)
@@ -64,7 +34,7 @@ class Pair:
 
     ours: Outputs
     theirs: Outputs
-    label: np.ndarray | None
+    label: Any  # A batch of one, or None.
 
 
 class CustomScore(Scored):
@@ -81,13 +51,11 @@ class CustomScore(Scored):
         self.result, self.original = self._scores(pairs)
 
     def _scores(self, pairs: Sequence[Pair]) -> tuple[float, float]:
-        labels = [pair.label for pair in pairs if pair.label is not None]
+        labels = None if pairs[0].label is None else _joined_labels([pair.label for pair in pairs])
 
         def score(runs: Sequence[Outputs]) -> float:
             columns = [_joined([run[name] for run in runs]) for name in self.outputs]
-            return float(
-                self._function(columns[0] if len(columns) == 1 else columns, _joined(labels) if labels else None)
-            )
+            return float(self._function(columns[0] if len(columns) == 1 else columns, labels))
 
         return score([pair.ours for pair in pairs]), score([pair.theirs for pair in pairs])
 
@@ -115,46 +83,3 @@ class CustomScore(Scored):
             return np.inf
         reach = float(np.quantile(self._resampled_drops, confidence, method="higher")) - self.drop
         return self.drop + max(reach, 0) / repeats**0.5
-
-
-def _check_against_chance(reference: Reference, kind: OutputKind, classes: int) -> None:
-    assert reference.samples is not None
-    counts, chance = [], 1 / classes
-    for batch, outputs in reference.over(reference.samples.fit[:CHECKED_LABELS]):
-        assert batch.labels is not None
-        counts += [kind.against_label(run, batch.labels[at : at + 1]) for at, run in enumerate(outputs)]
-        errors = single_part(*np.array(counts).T)
-        if len(counts) >= QUICKLY_CHECKED_LABELS and errors.kept > 0.4 + 0.8 * chance:
-            return
-    noise = 2.5 * (chance * (1 - chance) / errors.stake.sum()) ** 0.5
-    if errors.kept < min(chance + max(0.03, noise), (1 + chance) / 2):
-        raise InputError(
-            f"The original model gets {errors.kept:.0%} of the labels right, which is near chance: "
-            "the preprocessing or the class order is probably wrong; correct it, or leave the labels out."
-        )
-
-
-def labelled_output(reference: Reference, kinds: Mapping[str, OutputKind]) -> tuple[OutputKind, TaskMetric] | None:
-    """The output that the labels speak of, and its metric. Labels that cannot be used are dropped, with a note."""
-    samples = reference.samples
-    if samples is None or not samples.has_labels:
-        return None
-    labels = next(samples.deployed(samples.fit)).labels
-    assert labels is not None
-    found = next(((kind, metric) for kind in kinds.values() if (metric := kind.metric(labels[:1]))), None)
-    if found is None:
-        read_as = ", ".join(f"'{name}' as {kind.name}" for name, kind in kinds.items())
-        samples.notes.append(
-            f"The labels, of shape {list(labels.shape[1:])}, are not used: they fit no output ({read_as})."
-        )
-        return None
-    kind, metric = found
-    if metric.classes and samples.class_names and len(samples.class_names) != metric.classes:
-        samples.drop_labels(
-            f"The labels are not used: there are {len(samples.class_names)} folders for {metric.classes} classes, "
-            "so their order does not say which is which. Name each folder by its class number."
-        )
-        return None
-    if metric.classes:
-        _check_against_chance(reference, kind, metric.classes)
-    return found

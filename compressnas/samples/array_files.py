@@ -52,23 +52,32 @@ class Files(Source):
     """One .npy or .npz file for each sample, which lets their lengths differ."""
 
     def __init__(self, root: Path, paths: Sequence[Path]) -> None:
-        self._paths = paths
+        self.files = paths
         if any(subfolder_names(root, paths)):
             self.notes = [f"The subfolders of {root} are not used as labels; save those in each .npz, as 'labels'."]
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.files)
 
     def __getitem__(self, index: int) -> Sample:
-        return {name: array[()] for name, array in stored_arrays(self._paths[index]).items()}
+        return {name: array[()] for name, array in stored_arrays(self.files[index]).items()}
 
     def hashing_order(self) -> Iterable[int]:
         """By plain name, as when the journals that are named after the key were written."""
-        return sorted(range(len(self)), key=self._paths.__getitem__)
+        return sorted(range(len(self)), key=self.files.__getitem__)
 
 
 def open_array_files(root: Path, paths: Sequence[Path], _: Reading) -> Source:
     return Files(root, paths) if root.is_dir() else Arrays(stored_arrays(root))
+
+
+def is_npz(path: Path) -> bool:
+    """Whatever its name."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False
 
 
 def _member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

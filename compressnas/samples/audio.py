@@ -62,6 +62,8 @@ class Sounds(Recordings):
         wave, rate = _read(path, ((most - 1) * self._hop + self._length) / self._rate + 0.1)
         if rate != self._rate:
             wave = extra_package("soxr", "audio").resample(wave, rate, self._rate)
+        if len(wave) > self._length or len(wave) - self._length // 2 > self._hop:
+            self.divided = path
         # What is left at the end makes a frame if it fills half of one, or if it is all that the file has.
         starts = range(0, max(len(wave) - self._length // 2, min(len(wave), 1)), self._hop)
         for start in starts[:most]:

@@ -1,7 +1,6 @@
 """Every format of samples, and which of them a path or a Python object is in."""
 
 import os
-import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from compressnas.errors import InputError
 from compressnas.graph.interface import Input, Interface, Shapes
 from compressnas.samples import array_files, audio, images, sources, video
+from compressnas.samples.annotations.catalogue import is_label_file
 from compressnas.samples.folders import files_in, without_annotations
 from compressnas.samples.preprocess import Preprocess
 from compressnas.samples.reading import Reading
@@ -43,7 +43,14 @@ FORMATS = {
     "text": Format((".txt",), _open_text, needs_input=False, in_folders=False),
 }
 _ANNOTATIONS = (".json", ".jsonl", ".xml", ".csv", ".tsv", ".mat", ".yaml", ".yml")
+_UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng", ".dcm", ".m4a", ".aac", ".opus")  # Samples, to their owner.
 _USAGE = "an .npz or .npy file, a video, a sound or .txt file, or a folder of images, arrays, videos or sounds"
+_FIXES = {
+    **dict.fromkeys((".zip", ".tar", ".gz", ".tgz", ".7z"), "unpack it, and give the folder"),
+    **dict.fromkeys((".pt", ".pth", ".pkl"), "pickles are never loaded, so save its arrays as an .npz file"),
+    ".json": "give the folder of images as --data, and COCO JSON as --labels",
+    **dict.fromkeys((".yaml", ".yml"), "give the folder of images as --data, and that of its text files as --labels"),
+}
 
 Tokenizer = str | os.PathLike[str] | None
 
@@ -62,13 +69,21 @@ def open_source(
     if not isinstance(data, str | os.PathLike):
         return _open_object(data, len(interface.inputs))
     path = Path(data).expanduser()
-    chosen, files, others = _identify(path)
+    chosen, files, others = _identify(
+        path, Path(labels).expanduser() if isinstance(labels, str | os.PathLike) else None
+    )
     source = chosen.open(path, files, reading)
-    if others and labels is None:
+    if unreadable := [file for file in others if file.suffix.lower() in _UNREADABLE]:
+        source.notes = [
+            *source.notes,
+            f"{len(unreadable)} of the files in {path}, such as {unreadable[0].relative_to(path)}, are in a format "
+            "that is not read; convert them to use them.",
+        ]
+    if (others := [file for file in others if file.suffix.lower() not in _UNREADABLE]) and labels is None:
         source.notes = [
             *source.notes,
             f"{len(others)} of the files in {path}, such as {others[0].relative_to(path)}, are not read, "
-            "so any labels in them are not used.",
+            "so any labels in them are not used; --labels reads label files.",
         ]
     return source
 
@@ -90,20 +105,23 @@ def _tokenizer_path(tokenizer: Tokenizer, data: Any) -> Path | None:
     return Path(tokenizer).expanduser()
 
 
-def _identify(path: Path) -> tuple[Format, list[Path], list[Path]]:
+def _identify(path: Path, labels: Path | None = None) -> tuple[Format, list[Path], list[Path]]:
     """A path's format, its files in that format, and its other files that may hold samples or labels."""
     if path.is_file():
         for candidate in FORMATS.values():
             if path.suffix.lower() in candidate.suffixes:
                 return candidate, [path], []
-        if zipfile.is_zipfile(path):  # An .npz under another name.
+        if array_files.is_npz(path):
             return FORMATS["arrays"], [path], []
-        raise InputError(f"{path} is in no format of samples; give {_USAGE}.")
+        raise InputError(f"{path} is in no format of samples; {_FIXES.get(path.suffix.lower(), f'give {_USAGE}')}.")
     if not path.is_dir():
         raise InputError(f"There are no samples at {path}; check the path.")
-    known = {*_ANNOTATIONS, *(suffix for candidate in FORMATS.values() for suffix in candidate.suffixes)}
-    everything = [file for file in files_in(path) if file.suffix.lower() in known]
+    known = {*_ANNOTATIONS, *_UNREADABLE, *(suffix for candidate in FORMATS.values() for suffix in candidate.suffixes)}
+    listed = files_in(path)
+    everything = [file for file in listed if file.suffix.lower() in known]
     wanted = without_annotations(path, everything)
+    if labels is not None and labels.is_dir():
+        wanted = [file for file in wanted if not is_label_file(file, path, labels)]
     found = {
         candidate: [file for file in wanted if file.suffix.lower() in candidate.suffixes]
         for candidate in FORMATS.values()
@@ -111,7 +129,10 @@ def _identify(path: Path) -> tuple[Format, list[Path], list[Path]]:
     }
     chosen = max(found, key=lambda candidate: len(found[candidate]))
     if not found[chosen]:
-        raise InputError(f"{path} holds no images, videos, sounds, or .npy or .npz files; check the path.")
+        fix = f"files such as {listed[0].name} are not read, so convert them or check" if listed else "check"
+        raise InputError(f"{path} holds no images, videos, sounds, or .npy or .npz files; {fix} the path.")
+    if broken := next((file for file in found[chosen] if not file.exists()), None):
+        raise InputError(f"{broken} is a link to a file that does not exist; mend or remove it.")
     read = set(found[chosen])
     return chosen, found[chosen], [file for file in everything if file not in read]
 

@@ -12,8 +12,8 @@ from compressnas.graph.interface import Input, Interface
 from compressnas.graph.runtime import Feed
 from compressnas.samples.grouping.duplicates import Grouper
 from compressnas.samples.labels import LabelCoding, label_name
-from compressnas.samples.sources import LABELS, UNNAMED, Sample, Source
-from compressnas.samples.splits import MIN_SAMPLES, split
+from compressnas.samples.sources import LABELS, UNNAMED, Sample, Source, unboxed
+from compressnas.samples.splits import MIN_SAMPLES, Split, split, split_labelled
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Batch:
     feed: Feed
     labels: np.ndarray | None  # Class numbers where the given labels are one-hot, or whole numbers stored as floats.
     indices: list[int]  # Fewer than the feed holds where a fixed batch size was filled up by repeating.
-    given_labels: np.ndarray | None = None  # Exactly as the user gave them.
+    given_labels: Any = None  # Exactly as the user gave them: an array, or a list where `labels` cannot hold them.
 
 
 class Samples:
@@ -31,16 +31,22 @@ class Samples:
 
     `groups` has a number for each sample. Near-duplicates, and frames or windows of one recording, share one: they
     count as one piece of evidence and stay in one split. `notes` has sentences for the user.
+
+    Labels that are no arrays of numbers, such as boxes, texts and dicts, are `objects`. They only judge, so a batch
+    has them as its `given_labels` alone. Such a label may be None, and then its sample only serves to fit.
     """
 
     def __init__(self, source: Source, interface: Interface, seed: int = 0) -> None:
         if len(source) < MIN_SAMPLES:
-            raise InputError(
-                f"{len(source)} samples are too few to hold any out; give {MIN_SAMPLES} or more, better hundreds."
-            )
+            count = "One sample is" if len(source) == 1 else f"{len(source)} samples are"
+            raise InputError(f"{count} too few to hold any out; give {MIN_SAMPLES} or more, better hundreds.")
         self.interface = interface
         self.vocabulary: str | None = source.metadata.get("vocabulary")
         self.class_names: list[str] | None = source.metadata.get("class_names")
+        self.alphabet: list[str] | None = source.metadata.get("alphabet")
+        self.must_use_labels = source.must_use_labels
+        self.labels_are_objects = False
+        self.labelled = np.ones(len(source), bool)
         self.notes = list(source.notes)
         self.states: dict[int, Feed] = {}  # States that a rollout found for samples that came without.
         self.extremes: list[int] = []  # The samples most likely not to run: the smallest, and the outermost indices.
@@ -61,7 +67,11 @@ class Samples:
         grouper = Grouper(lambda index: self._stateless(self._feed(index, source[index])), len(source))
         self.key = self._check_all(grouper)
         self._alike = grouper.groups(source.groups)
-        self.fit, self.choose, self.verify, self.groups = split(self._alike, seed, bool(interface.states))
+        self.fit, self.choose, self.verify, self.groups = self._split()
+        if not self.labelled.all():
+            self.notes.append(
+                f"Only {self.labelled.sum()} of the {len(source)} samples have labels, so the metric comes from those."
+            )
         if (distinct := self._alike.max() + 1) < 0.9 * len(source):
             self.notes.append(
                 f"The {len(source)} samples count as {distinct}: near-duplicates, "
@@ -71,9 +81,20 @@ class Samples:
     def __len__(self) -> int:
         return len(self._source)
 
+    def _split(self, verifying: int = 0) -> Split:
+        stream = bool(self.interface.states)
+        if self.labelled.all():
+            return split(self._alike, self._seed, stream, verifying)
+        if stream or self.labelled.sum() < MIN_SAMPLES:
+            raise InputError(
+                f"Only {self.labelled.sum()} of the {len(self)} samples have labels; "
+                f"give {'one for each' if stream else f'{MIN_SAMPLES} or more, better hundreds'}."
+            )
+        return split_labelled(self._alike, self.labelled, self._seed, verifying)
+
     def hold_out(self, count: int) -> None:
         """Split again, so that about `count` groups verify. Call it before anything is fitted."""
-        again = split(self._alike, self._seed, bool(self.interface.states), count)
+        again = self._split(count)
         if len(set(again.groups[again.verify])) > len(set(self.groups[self.verify])):
             self.fit, self.choose, self.verify, self.groups = again
 
@@ -134,7 +155,7 @@ class Samples:
                     digest.update(np.ascontiguousarray(array).data)
             grouper.add(index, self._stateless(feed))
         self.extremes = sorted({index for _, index in lowest.values()})
-        if self.has_labels and self._coding.range:
+        if self.has_labels and self._coding.range and not self.labels_are_objects:
             self.integer_ranges[LABELS] = self._coding.range
         return digest.hexdigest()
 
@@ -145,6 +166,11 @@ class Samples:
         """The sample's labels, if it has any. An array that only may be labels is dropped where it cannot be."""
         key = self._label_key
         if key is None or not self.has_labels:
+            return []
+        if key in sample and sample[key].dtype.kind in ("OU" if key == LABELS else "O"):
+            self.labels_are_objects = True
+            self.must_use_labels |= key == LABELS
+            self.labelled[index] = unboxed(sample[key]) is not None
             return []
         fault = _fault(sample[key], key, index) if key in sample else _lacking(index, key)
         if fault and key == LABELS:
@@ -176,6 +202,10 @@ class Samples:
         sample = self._source[index]
         return self._feed(index, sample), sample[self._label_key] if self._label_key and self.has_labels else None
 
+    def label(self, index: int) -> np.ndarray:
+        assert self._label_key is not None
+        return self._source[index][self._label_key]
+
     def _feed(self, index: int, sample: Sample) -> Feed:
         if missing := set(self._keys.values()) - set(sample):
             raise InputError(_lacking(index, missing.pop()))
@@ -195,7 +225,8 @@ class Samples:
         waiting: dict[Any, list[tuple[int, Feed, Any]]] = {}
         for index in map(int, indices):
             feed, label = self.one(index)
-            kind = (() if label is None else label.shape, *(array.shape or array.item() for array in feed.values()))
+            shape = () if label is None or self.labels_are_objects else label.shape
+            kind = (shape, *(array.shape or array.item() for array in feed.values()))
             waiting.setdefault(kind, []).append((index, feed, label))
             if len(waiting[kind]) == size:
                 yield self._stack(waiting.pop(kind), 0)
@@ -216,6 +247,8 @@ class Samples:
         if not self.has_labels:
             return Batch(feed, None, indices)
         given = [labels for _, _, labels in filled]
+        if self.labels_are_objects:
+            return Batch(feed, None, indices, list(map(unboxed, given)))
         return Batch(feed, np.stack([self._coding.classes(labels) for labels in given]), indices, np.stack(given))
 
     def deployed(self, indices: Iterable[int]) -> Iterator[Batch]:
@@ -241,6 +274,10 @@ def _fault(array: np.ndarray, name: str, index: int) -> str | None:
 
 
 def _conform(sample: np.ndarray, spec: Input) -> np.ndarray:
+    if sample.dtype.kind in "OUS" and not sample.ndim:
+        raise InputError(
+            f"A sample of '{spec.name}' is a {type(sample.item()).__name__}; give arrays, or the path of one folder."
+        )
     array = sample
     if spec.batch_axis is None and array.size == 1:
         array = array.reshape(())

@@ -61,10 +61,10 @@ class FolderLabels:
             self._labels = [numbers[name] for name in filter(None, subfolders)]
 
     def _numbers(self, names: list[str], stated: Mapping[str, int]) -> dict[str, int] | None:
-        known = {_plain(name): number for name, number in stated.items()}
-        unknown = [name for name in names if _plain(name) not in known]
+        known = {plain_name(name): number for name, number in stated.items()}
+        unknown = [name for name in names if plain_name(name) not in known]
         if not unknown:
-            return {name: stated.get(name, known[_plain(name)]) for name in names}
+            return {name: stated.get(name, known[plain_name(name)]) for name in names}
         if all(name.isdecimal() for name in names):
             return {name: int(name) for name in names}
         if len(unknown) < len(names):
@@ -78,5 +78,5 @@ class FolderLabels:
         return {} if self._labels is None else {LABELS: np.array(self._labels[file])}
 
 
-def _plain(name: str) -> str:
-    return name.lower().replace("_", " ")
+def plain_name(name: str) -> str:
+    return name.strip().lower().replace("_", " ")

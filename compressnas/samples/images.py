@@ -3,13 +3,15 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from compressnas.errors import InputError, first_line
+from compressnas.samples.annotations.placement import QUARTER_TURNS, Placement
 from compressnas.samples.folders import FolderLabels, file_facts
 from compressnas.samples.pictures import PictureInput
 from compressnas.samples.reading import Reading
@@ -27,16 +29,18 @@ class Decoded(NamedTuple):
     pixels: np.ndarray  # uint8, or float32 from a file with more than 8 bits a pixel.
     is_float: bool
     only_in_alpha: bool
+    placement: Placement
 
 
 class ImageFolder(Source):
     """One sample for each image file."""
 
     def __init__(self, root: Path, paths: Sequence[Path], reading: Reading) -> None:
-        self._paths = paths
+        self.files = paths
         self._input = PictureInput(root, reading)
         self._labels = FolderLabels(root, paths, reading.metadata)
         self._spool = Spool()
+        self.placements: list[Placement] = []
         self._divisor = 1  # Brings pictures of 16 bits to the range of 8.
         self.metadata = {"class_names": self._labels.class_names}
         self.notes = self._labels.notes
@@ -45,10 +49,10 @@ class ImageFolder(Source):
         self._decode_all(root)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.files)
 
     def __getitem__(self, index: int) -> Sample:
-        pixels = self._spool[index]["pixels"] if index < len(self._spool) else self._decode(self._paths[index]).pixels
+        pixels = self._spool[index]["pixels"] if index < len(self._spool) else self._decode(self.files[index]).pixels
         if pixels.dtype != np.uint8:
             pixels = pixels / self._divisor
         return {self._input.spec.name: self._input.array(pixels)} | self._labels.of(index)
@@ -57,8 +61,9 @@ class ImageFolder(Source):
         peaks = {"8 bits": 0.0, "integer": 0.0, "float": 0.0}
         blank, only_in_alpha = [], []
         with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
-            for path, decoded in zip(self._paths, pool.map(self._decode, self._paths), strict=True):
+            for path, decoded in zip(self.files, pool.map(self._decode, self.files), strict=True):
                 pixels = decoded.pixels
+                self.placements.append(decoded.placement)
                 if self._spool.bytes < MAX_SPOOLED_BYTES:
                     self._spool.append({"pixels": pixels})
                 depth = "8 bits" if pixels.dtype == np.uint8 else "float" if decoded.is_float else "integer"
@@ -93,17 +98,20 @@ class ImageFolder(Source):
     def _decode(self, path: Path) -> Decoded:
         try:
             with Image.open(path) as image:
+                orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+                size = image.size[::-1] if orientation in QUARTER_TURNS else image.size
                 # A JPEG decodes much faster at a half, a quarter or an eighth of its size.
                 image.draft(None, (2 * self._input.least_side,) * 2)
                 ImageOps.exif_transpose(image, in_place=True)
-                return self._converted(image)
+                placement = replace(self._input.placement(image), file_size=size, orientation=orientation)
+                return Decoded(*self._converted(image), placement)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"Cannot read the image {path} ({first_line(error)}); replace or remove it.") from error
 
-    def _converted(self, image: Image.Image) -> Decoded:
+    def _converted(self, image: Image.Image) -> tuple[np.ndarray, bool, bool]:
         if image.mode.startswith(("I", "F")):  # More than 8 bits a pixel, which convert() would clip.
             values = Image.fromarray(np.asarray(image, np.float32))
-            return Decoded(self._input.resized(values), image.mode == "F", False)
+            return self._input.resized(values), image.mode == "F", False
         only_in_alpha = False
         if image.has_transparency_data:
             image = image.convert("RGBA")
@@ -111,7 +119,7 @@ class ImageFolder(Source):
                 only_in_alpha = _is_only_in_alpha(np.asarray(image))
             else:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, (grey, grey, grey, 255)), image)
-        return Decoded(self._input.resized(image.convert(self._input.mode)), False, only_in_alpha)
+        return self._input.resized(image.convert(self._input.mode)), False, only_in_alpha
 
 
 def _is_only_in_alpha(pixels: np.ndarray) -> bool:

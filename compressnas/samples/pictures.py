@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from compressnas.errors import InputError
+from compressnas.samples.annotations.placement import Placement
 from compressnas.samples.preprocess import USAGE, exported_size, stated_preprocess
 from compressnas.samples.reading import Reading
 
@@ -41,28 +42,36 @@ class PictureInput:
         """A picture whose sides are both this long need not be enlarged."""
         return int(max(filter(None, self._size)) / (self.settings.crop or 1))
 
-    def resized(self, image: Image.Image) -> np.ndarray:
-        """Height, width and channels, with the picture's range of values and no padding yet."""
+    def placement(self, image: Image.Image) -> Placement:
         height, width = self._size
         height = height or max(1, round(image.height * (width or 0) / image.width))
         width = width or max(1, round(image.width * height / image.height))
-        method = Image.Resampling[self.settings.interpolation.upper()]
+        size, corner = (width, height), (0, 0)
         if crop := self.settings.crop:
             zoom = max(int(width / crop) / image.width, int(height / crop) / image.height)
-            image = image.resize((int(image.width * zoom + 1e-6), int(image.height * zoom + 1e-6)), method)
-            left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-            image = image.crop((left, top, left + width, top + height))
-        elif self.settings.fit == "stretch":
-            image = image.resize((width, height), method)
-        else:
+            size = int(image.width * zoom + 1e-6), int(image.height * zoom + 1e-6)
+            corner = -round((size[0] - width) / 2), -round((size[1] - height) / 2)
+        elif self.settings.fit != "stretch":
             zoom = min(width / image.width, height / image.height)
-            image = image.resize((max(1, round(image.width * zoom)), max(1, round(image.height * zoom))), method)
+            size = max(1, round(image.width * zoom)), max(1, round(image.height * zoom))
+            height, width = self._padded_size(size[::-1])
+            corner = self._margin(width - size[0]), self._margin(height - size[1])
+        return Placement(corner, size, (width, height), image.size)
+
+    def resized(self, image: Image.Image) -> np.ndarray:
+        """Height, width and channels, with the picture's range of values and no padding yet."""
+        placed = self.placement(image)
+        image = image.resize(placed.size, Image.Resampling[self.settings.interpolation.upper()])
+        if self.settings.crop:
+            (x, y), (width, height) = placed.corner, placed.input_size
+            image = image.crop((-x, -y, width - x, height - y))
         return np.atleast_3d(np.asarray(image))
 
     def array(self, pixels: np.ndarray) -> np.ndarray:
         """Resized pixels as the model takes them."""
         settings = self.settings
-        pixels = np.broadcast_to(self._padded(pixels.astype(np.float32)), (*self._padded_size(pixels), len(self.mode)))
+        pixels = self._padded(pixels.astype(np.float32))
+        pixels = np.broadcast_to(pixels, (*pixels.shape[:2], len(self.mode)))
         if settings.order == "bgr":
             pixels = pixels[..., ::-1]
         planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
@@ -71,12 +80,16 @@ class PictureInput:
         array = planes if self._channels_first else planes.transpose(1, 2, 0)
         return array if self.spec.dtype.kind == "f" else array.round().astype(np.int64)
 
-    def _padded_size(self, pixels: np.ndarray) -> tuple[int, int]:
-        return self._size[0] or pixels.shape[0], self._size[1] or pixels.shape[1]
+    def _padded_size(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        return self._size[0] or shape[0], self._size[1] or shape[1]
+
+    def _margin(self, spare: int) -> int:
+        """The padding that comes before the picture."""
+        return spare // 2 if self.settings.fit == "letterbox" else 0
 
     def _padded(self, pixels: np.ndarray) -> np.ndarray:
-        spare = np.subtract(self._padded_size(pixels), pixels.shape[:2])
+        spare = np.subtract(self._padded_size(pixels.shape), pixels.shape[:2])
         if not spare.any():
             return pixels
-        before = spare // 2 if self.settings.fit == "letterbox" else np.zeros(2, int)
+        before = list(map(self._margin, spare))
         return np.pad(pixels, [*zip(before, spare - before, strict=True), (0, 0)], constant_values=self.settings.pad)

@@ -25,6 +25,7 @@ class Recordings(Source):
                 self._files.append(file)
             if self._files[-1:] != [file]:
                 raise InputError(f"The recording {path} is empty; replace or remove it.")
+        self.files = [paths[file] for file in self._files]
         self.groups = np.array(self._files)
         self.metadata = {"class_names": self._labels.class_names}
         self.notes = [*self.notes, *self._labels.notes]

@@ -2,7 +2,8 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ class Source(ABC):
     metadata: Mapping[str, Any] = {}  # `vocabulary` for characters; `class_names` where their order is only assumed.
     groups: np.ndarray | None = None  # The recording that each sample is a frame or a window of.
     notes: Sequence[str] = ()  # Sentences for the user about what was left unused.
+    files: Sequence[Path] = ()  # Each sample's file, where it has one.
+    divided: Path | None = None  # A file of which a sample is only a part.
+    must_use_labels = False  # They were given outright, so it is an error if they fit no output.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -48,7 +52,7 @@ class Arrays(Source):
         return next(iter(self._counts.values()), 0)
 
     def __getitem__(self, index: int) -> Sample:
-        return {name: _array(column[index if name in self._counts else ()]) for name, column in self._columns.items()}
+        return {name: as_array(column[index if name in self._counts else ()]) for name, column in self._columns.items()}
 
 
 class Items(Source):
@@ -71,15 +75,17 @@ class Spool(Source):
 
     def __init__(self) -> None:
         self.bytes = 0
+        self._objects: dict[int, Sample] = {}  # What has no bytes to write stays in memory.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
         self._index: list[tuple[int, list[tuple[str, tuple[int, ...], np.dtype]]]] = []
 
     def append(self, sample: Sample) -> None:
+        if objects := {name: array for name, array in sample.items() if array.dtype.hasobject}:
+            self._objects[len(self)] = objects
+            sample = {name: array for name, array in sample.items() if name not in objects}
         self._index.append((self.bytes, [(name, array.shape, array.dtype) for name, array in sample.items()]))
         self._file.seek(self.bytes)
-        for name, array in sample.items():
-            if array.dtype.hasobject:
-                raise InputError(f"'{name}' holds objects; give numbers, such as class indices.")
+        for array in sample.values():
             self.bytes += self._file.write(array.tobytes())
 
     def __len__(self) -> int:
@@ -91,7 +97,7 @@ class Spool(Source):
         sample = {name: np.empty(shape, dtype) for name, shape, dtype in layout}
         for array in sample.values():
             self._file.readinto(array.reshape(-1).view(np.uint8).data)
-        return sample
+        return sample | self._objects.get(index, {})
 
 
 class Batches(Spool):
@@ -101,7 +107,7 @@ class Batches(Spool):
         super().__init__()
         for batch in batches:
             self.notes = _surplus(batch, input_count)
-            samples = Arrays(_named(batch, input_count))
+            samples = Arrays(_named(batch, input_count, _column))
             for index in range(len(samples)):
                 self.append(samples[index])
 
@@ -111,12 +117,28 @@ def positional_names(input_count: int) -> list[str]:
     return [*map(UNNAMED.format, range(input_count)), LABELS]
 
 
-def _array(value: Any) -> np.ndarray:
-    """Floats that NumPy lacks, such as bfloat16, become float32."""
+def boxed(value: Any) -> np.ndarray:
+    """An array without axes that holds any object as it is."""
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
+def unboxed(array: np.ndarray) -> Any:
+    return array.item() if array.dtype.kind in "OU" and not array.ndim else array
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Floats that NumPy lacks, such as bfloat16, become float32. What is no table of numbers or text is boxed."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.float() if str(value.dtype).removeprefix("torch.").startswith(_FOREIGN_FLOATS) else value
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Its rows differ in length.
+        return boxed(value)
+    if isinstance(value, list | tuple) and (array.dtype.kind in "OU" or not value):
+        return boxed(value)
     return (
         array.astype(np.float32) if array.dtype.kind == "V" and array.dtype.name.startswith(_FOREIGN_FLOATS) else array
     )
@@ -126,10 +148,22 @@ def _parts(item: Any) -> Sequence[Any]:
     return item if isinstance(item, tuple | list) and not np.isscalar(item[0]) else [item]
 
 
-def _named(item: Any, input_count: int) -> Sample:
+def _column(part: Any) -> Any:
+    """One part of a batch, with the sample first. A loader turns its samples' dicts into a dict of batches."""
+    if isinstance(part, Mapping):
+        return [dict(zip(part, row, strict=True)) for row in zip(*map(_rows, part.values()), strict=True)]
+    array = as_array(part)
+    return unboxed(array) if array.dtype.hasobject else array
+
+
+def _rows(part: Any) -> Any:
+    return _column(part) if isinstance(part, Mapping) else part
+
+
+def _named(item: Any, input_count: int, read: Callable[[Any], Any] = as_array) -> Sample:
     if isinstance(item, Mapping):
-        return {name: _array(value) for name, value in item.items()}
-    return {name: _array(part) for name, part in zip(positional_names(input_count), _parts(item), strict=False)}
+        return {name: read(value) for name, value in item.items()}
+    return {name: read(part) for name, part in zip(positional_names(input_count), _parts(item), strict=False)}
 
 
 def _surplus(item: Any, input_count: int) -> list[str]:

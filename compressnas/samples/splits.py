@@ -55,6 +55,18 @@ def split(groups: np.ndarray, seed: int, stream: bool, verifying: int = 0) -> Sp
     )
 
 
+def split_labelled(groups: np.ndarray, labelled: np.ndarray, seed: int, verifying: int = 0) -> Split:
+    """Only samples with labels choose and verify. The others fit, unless their group is held out."""
+    members = np.flatnonzero(labelled)
+    fit, choose, verify = (members[part] for part in split(renumbered(groups[members]), seed, False, verifying)[:3])
+    others = np.flatnonzero(~labelled & ~np.isin(groups, groups[[*choose, *verify]]))
+    if len(others) >= len(fit):  # They can stand in for the labelled ones, which are worth more as evidence.
+        spare = list(dict.fromkeys(groups[fit]))[: max(verifying - len(set(groups[verify])), 0)]
+        moving, others = np.isin(groups[fit], spare), others[~np.isin(groups[others], spare)]
+        fit, verify = fit[~moving], np.append(verify, fit[moving])
+    return Split(np.random.default_rng(seed).permutation(np.append(fit, others)), choose, verify, groups)
+
+
 def _usually_held(count: int) -> int:
     return min(max(round(count * HELD_OUT_SHARE), min(count // 5, 32), LEAST_CHOOSING), MAX_HELD_OUT)
 

@@ -38,7 +38,12 @@ class Text(Arrays):
 
 
 def open_characters(path: Path, reading: Reading) -> Text:
-    if len(reading.inputs) > 1 or reading.inputs[0].dtype.kind == "f":
+    if all(spec.dtype.kind == "f" for spec in reading.inputs):
+        raise InputError(
+            f"{path} holds text, but the inputs {reading.interface.describe()} take no tokens; "
+            "if it lists files, give their folder."
+        )
+    if len(reading.inputs) > 1:
         raise InputError(
             f"{path} holds text, but the inputs {reading.interface.describe()} are not one row of characters; "
             "for sentences, add --tokenizer with the model's tokenizer.json."

@@ -22,6 +22,7 @@ class Videos(Recordings):
 
     def __init__(self, root: Path, paths: Sequence[Path], reading: Reading) -> None:
         self._input = PictureInput(root, reading)
+        self.divided = paths[0]
         self._successive = bool(reading.interface.states)
         settings = self._input.settings
         self.fingerprint = repr((settings, file_facts(paths), *settings.further_settings()))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -172,3 +173,24 @@ def test_a_missing_wrong_or_needless_tokenizer_is_named(sentences):
         opened(sentences, encoder(4), tokenizer=sentences)
     with pytest.raises(InputError, match="leave it out"):
         opened(np.zeros((9, 4)), face(4), tokenizer=sentences)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "cause"),
+    [
+        ("photos.zip", "photos.zip", "unpack it"),
+        ("batch.pt", "batch.pt", "pickles are never loaded"),
+        ("data.yaml", "data.yaml", "folder of images as --data"),
+        ("val.txt", "val.txt", "if it lists files"),
+        ("1.HEIC", "", "files such as 1.HEIC are not read"),
+        ("link.jpg", "", "link to a file that does not exist"),
+    ],
+)
+def test_a_file_that_is_no_input_gets_its_reason(tmp_path, name, given, cause):
+    if name.startswith("link"):
+        (tmp_path / name).symlink_to("nowhere")
+    else:
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr("1.jpg", "")
+    with pytest.raises(InputError, match=cause):
+        opened(tmp_path / given, face(3, 8, 8), "unit")

@@ -72,7 +72,6 @@ def test_samples_of_different_lengths_are_batched_by_length():
         (X.astype(np.float64) * 1e300, "infinite"),
         (X[:3], "too few"),
         ({"x": X, "labels": Y[:7]}, "differ in their number"),
-        ({"x": X, "labels": np.array(["cat"] * 20)}, "give numbers"),
         ("nowhere.npz", "no samples at"),
     ],
 )

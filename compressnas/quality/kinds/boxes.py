@@ -13,17 +13,30 @@ from compressnas.quality.kinds.regression import values_head
 from compressnas.quality.outputs import Context, Output, Outputs
 from compressnas.quality.scores import flags_head
 from compressnas.quality.variance import Parts
+from compressnas.samples.annotations.boxes import areas
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FAINT = 0.05  # A box this confident can still be the match of a confident one.
-MAX_CANDIDATES, MAX_DETECTIONS = 1500, 200
-SUPPRESSING_OVERLAP = 0.6
 # A match earns nothing at the first of each pair, and everything from the second.
 OVERLAPS, CONFIDENCE_CHANGES = (0.5, 0.75), (0.45, 0.1)
 PLACEMENT = 20  # The loss of a box that is off by its own size, in units of a wrong score's.
 NO_DETECTIONS = "the original detects nothing in the samples"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Which of a detector's boxes count as detections."""
+
+    confidence: float
+    runner_up: float  # Of a row's best confidence, the share from which its other classes count too.
+    candidates: int
+    overlap: float  # Above which a box suppresses a less confident one of its class.
+    detections: int
+
+
+# A faint box can still be the match of a confident one, and of two classes that nearly tie either may come first.
+PLAIN = Limits(confidence=0.05, runner_up=0.5, candidates=1500, overlap=0.6, detections=200)
 
 
 @dataclass(frozen=True)
@@ -36,36 +49,39 @@ class Detections:
     rows: np.ndarray
 
 
+def shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    return sides.clip(min=0).prod(2)
+
+
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Intersection over union, as [first box, second box]."""
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(min=0).prod(2)
-    areas = [(boxes[:, 2:] - boxes[:, :2]).clip(min=0).prod(1) for boxes in (first, second)]
+    shared = shared_areas(first, second)
     same = (first[:, None] == second).all(2)  # Even a box without area matches itself.
-    return np.where(same, 1, np.nan_to_num(shared / (areas[0][:, None] + areas[1] - shared + 1e-30)))
+    return np.where(same, 1, np.nan_to_num(shared / (areas(first)[:, None] + areas(second) - shared + 1e-30)))
 
 
-def detect(layout: Layout, outputs: Outputs) -> Detections:
+def detect(layout: Layout, outputs: Outputs, limits: Limits = PLAIN) -> Detections:
     table = layout.confidences(outputs)
     best = table.max(1, initial=0)
-    rows = np.flatnonzero(best >= FAINT)
-    rows = rows[np.argsort(-best[rows], kind="stable")[:MAX_CANDIDATES]]
-    if layout.labels is None:  # Two classes that nearly tie in one row are both kept, so their order does not matter.
-        place, classes = np.nonzero(table[rows] >= np.maximum(best[rows, None] / 2, FAINT))
-        order = np.argsort(-table[rows[place], classes], kind="stable")[:MAX_CANDIDATES]
+    rows = np.flatnonzero(best >= limits.confidence)
+    rows = rows[np.argsort(-best[rows], kind="stable")[: limits.candidates]]
+    if layout.labels is None:
+        place, classes = np.nonzero(table[rows] >= np.maximum(limits.runner_up * best[rows, None], limits.confidence))
+        order = np.argsort(-table[rows[place], classes], kind="stable")[: limits.candidates]
         rows, classes = rows[place[order]], classes[order]
         confidences = table[rows, classes]
     else:
         classes, confidences = layout.labels.read(outputs)[rows, 0].astype(np.int64), best[rows]
     corners = layout.corners(outputs, rows)
     kept: list[int] = []
-    waiting = np.arange(len(rows))
-    while len(waiting) and len(kept) < MAX_DETECTIONS:
-        kept.append(first := waiting[0])
-        waiting = waiting[1:]
+    waiting = np.ones(len(rows), bool)
+    while waiting.any() and len(kept) < limits.detections:
+        kept.append(first := int(waiting.argmax()))
+        waiting[first] = False
         if not layout.by_row:
-            covered = overlaps(corners[first : first + 1], corners[waiting])[0] > SUPPRESSING_OVERLAP
-            waiting = waiting[~covered | (classes[waiting] != classes[first])]
+            rivals = np.flatnonzero(waiting & (classes == classes[first]))
+            waiting[rivals] = overlaps(corners[first : first + 1], corners[rivals])[0] <= limits.overlap
     return Detections(corners[kept], confidences[kept], classes[kept], rows[kept])
 
 

@@ -14,6 +14,7 @@ from compressnas.quality.scores import Scores
 FEWEST_FRAMES, FEWEST_SYMBOLS = 8, 3
 LEAST_BLANK_SHARE = 0.25
 LONGEST_PEAK = 3  # Frames, on average. Labels of single frames, as of speech and silence, last far longer.
+CHARACTER_ACCURACY = "character accuracy"
 ONE_TEXT = "the original reads the same text, or none, in every sample"
 
 
@@ -97,7 +98,7 @@ class Ctc(OutputKind):
         return self.scores.head(matched, self.name)
 
     def metric(self, label: np.ndarray) -> TaskMetric | None:
-        return TaskMetric("character accuracy") if label.dtype.kind in "iu" and label.ndim == 2 else None
+        return TaskMetric(CHARACTER_ACCURACY) if label.dtype.kind in "iu" and label.ndim == 2 else None
 
     def against_label(self, outputs: Outputs, label: np.ndarray) -> tuple[float, float]:
         truth = label[(label >= 0) & (label != self.blank)]  # Either may be the padding.

@@ -18,6 +18,7 @@ from compressnas.quality.scores import Scores, flags_head
 
 MASK_NAME = re.compile(r"logit|class|mask|seg", re.IGNORECASE)
 MAX_MASK_CLASSES = 4096
+IOU = "foreground IoU"
 
 
 def _channel_axis(output: Output, context: Context) -> int | None:
@@ -129,7 +130,7 @@ class Dense(OutputKind):
         return replace((self.values or Regression.along(matched, self.channel_axis)).head(matched), kind=self.name)
 
     @property
-    def _is_mask(self) -> bool:
+    def is_mask(self) -> bool:
         return self.values is None or self.scores is not None or self.threshold is not None
 
     def mask(self, outputs: Outputs) -> np.ndarray:
@@ -143,21 +144,22 @@ class Dense(OutputKind):
         return np.where(table.max(1) > self.threshold, table.argmax(1) + 1, 0)
 
     def metric(self, label: np.ndarray) -> TaskMetric | None:
-        if self._is_mask:
-            return TaskMetric("foreground IoU") if label.dtype.kind in "iub" and label.size == self.pixels else None
+        if self.is_mask:
+            return TaskMetric(IOU) if label.dtype.kind in "iub" and label.size == self.pixels else None
         return self.values.metric(label) if self.values else None
 
     def against_label(self, outputs: Outputs, label: np.ndarray) -> tuple[float, float]:
-        if self.values and not self._is_mask:
+        if self.values and not self.is_mask:
             return self.values.against_label(outputs, label)
         mask, truth = self.mask(outputs), label.ravel()
         if mask.size != truth.size:
             return float(np.sum(truth > 0)), float(np.sum(truth > 0))
+        mask, truth = mask[truth >= 0], truth[truth >= 0]  # A negative label marks a pixel that does not count.
         return float(np.sum(mask != truth)), float(np.sum((mask > 0) | (truth > 0)))
 
     @property
     def class_count(self) -> float:
-        return np.inf if self._is_mask else 0
+        return np.inf if self.is_mask else 0
 
     def classes_in(self, outputs: Outputs) -> set[object]:
         return set(np.unique(self.mask(outputs)).tolist())

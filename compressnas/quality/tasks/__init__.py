@@ -1,0 +1,1 @@
+"""The metric of each task that labels can speak of, with a bound on what a result loses of it."""
