@@ -7,28 +7,19 @@ from compressnas.compression.frozen import frozen_parts
 from compressnas.compression.plan_latency import PlanLatency, Slot
 from compressnas.compression.plans import Plans
 from compressnas.core.model import LoadedModel
-from compressnas.graph.guard import SHRUNK, guard_of
-from compressnas.graph.nodes import RECURRENT
+from compressnas.graph.flow.guard import SHRUNK, guard_of
+from compressnas.graph.nodes import rewrites
 from compressnas.graph.storage import from_bytes
 from compressnas.latency.layers import FLOAT
 from compressnas.latency.table import Signature
 from compressnas.strategies.space import Plan
 
 
-def _lifted_loops(loaded: LoadedModel) -> list[dict[str, Any]]:
-    """The loops that became recurrent layers as the model was loaded."""
-    written = {node.name for node in loaded.original.graph.all_nodes()}
-    recurrent = [node for node in loaded.model.graph if node.op_type in RECURRENT and node.name not in written]
-    return [
-        {"lever": "graph", "at": node.name.removesuffix(f".{node.op_type}"), "from": "loop", "to": node.op_type}
-        for node in recurrent
-        if node.name.endswith(f".{node.op_type}")
-    ]
-
-
 def _changes(plans: Plans, plan: Plan) -> list[dict[str, Any]]:
     matters = plans.matters(plan[None])[0]
-    changes = _lifted_loops(plans.loaded)
+    changes = [
+        {"lever": "graph", "at": at, "from": was, "to": now} for at, was, now in rewrites(plans.loaded.model.graph)
+    ]
     for lever in plans.levers:
         levels = {local: int(plan[index]) for local, index in enumerate(plans.span(lever.name)) if matters[index]}
         changes += lever.changes(levels)

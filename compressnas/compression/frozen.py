@@ -6,8 +6,8 @@ from typing import Any
 from compressnas.channels.rules import RULES
 from compressnas.core.model import LoadedModel
 from compressnas.graph import nodes
-from compressnas.graph.guard import guard_of
-from compressnas.graph.inlining import why_kept
+from compressnas.graph.flow.guard import guard_of
+from compressnas.graph.flow.inlining import why_kept
 from compressnas.graph.structure import post_processing
 
 

@@ -16,7 +16,7 @@ from compressnas.core.sizes import resized_feeds
 from compressnas.errors import InputError, first_line, is_out_of_memory
 from compressnas.files import content_key
 from compressnas.graph.canonical import canonicalise
-from compressnas.graph.guard import guard_of
+from compressnas.graph.flow.guard import guard_of
 from compressnas.graph.interface import Interface, Shapes, interface
 from compressnas.graph.limits import check_limits
 from compressnas.graph.nodes import weight

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from compressnas.errors import InputError
 from compressnas.execution.network import Network
 from compressnas.graph import nodes
-from compressnas.graph.guard import Guard, guard_of, guarded
+from compressnas.graph.flow.guard import Guard, guard_of, guarded
 from compressnas.graph.linear import producing_layer
 from compressnas.graph.storage import from_bytes, to_bytes
 

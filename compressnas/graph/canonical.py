@@ -3,25 +3,30 @@
 The result computes the same function, with the same interface and opset, on every input that its guard admits.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from itertools import chain
+from types import MappingProxyType
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from compressnas.graph import nodes
-from compressnas.graph.branches import Feeds, inline_branches
+from compressnas.graph.flow.branches import Feeds, inline_branches
+from compressnas.graph.flow.loops import replace_loops
+from compressnas.graph.flow.unrolling import unroll_loops
 from compressnas.graph.linear import linear, producing_layer
-from compressnas.graph.loops import replace_loops
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, constant, operand, operator, sole_user
 from compressnas.graph.runtime import Feed, Trace, evaluate, trace
-from compressnas.graph.unrolling import unroll_loops
+from compressnas.graph.streaming import replace_cells
+from compressnas.graph.unit_axes import drop_unit_axes
 
 _NEVER_FOLDED = ("DequantizeLinear", "Dropout", *nodes.RANDOM)
 
 
-def canonicalise(original: ir.Model, feed: Feed, samples: Feeds = tuple, states: Iterable[str] = ()) -> ir.Model:
+def canonicalise(
+    original: ir.Model, feed: Feed, samples: Feeds = tuple, states: Mapping[str, str] = MappingProxyType({})
+) -> ir.Model:
     """`samples` are read only to learn which way an If goes."""
     model = nodes.copy(original)
     model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input too.
@@ -41,7 +46,11 @@ def canonicalise(original: ir.Model, feed: Feed, samples: Feeds = tuple, states:
         _simplify(model)
     if unroll_loops(model):
         _simplify(model)
+    replace_cells(model, feed, states)
     seen = trace(model, feed)
+    if drop_unit_axes(model, feed, seen):
+        tidy(model)
+        seen = trace(model, feed)
     for node in list(model.graph):
         if node.graph is not None:
             _fold_affine(node, seen)
@@ -161,10 +170,9 @@ def _fold_affine(node: ir.Node, seen: Trace) -> None:
 
 def _name_global_pool(node: ir.Node, seen: Trace) -> None:
     """Runtimes keep their fast layouts, and int8, through GlobalAveragePool but not through ReduceMean."""
-    if operator(node) == "ReduceMean" and attribute(node, "keepdims", 1) and len(seen.shape(node.inputs[0])) == 4:
-        axes = attribute(node, "axes", constant(operand(node, 1)))
-        if axes is not None and sorted(axis % 4 for axis in axes) == [2, 3]:
-            nodes.become(node, "GlobalAveragePool", [node.inputs[0]])
+    averages = operator(node) == "ReduceMean" and attribute(node, "keepdims", 1)
+    if averages and len(seen.shape(node.inputs[0])) == 4 and {axis % 4 for axis in nodes.listed_axes(node)} == {2, 3}:
+        nodes.become(node, "GlobalAveragePool", [node.inputs[0]])
 
 
 def _sink_into_join(node: ir.Node) -> None:

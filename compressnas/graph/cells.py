@@ -18,7 +18,7 @@ from compressnas.graph.runtime import Feed, evaluate, open_session
 
 _ACTIVATIONS = ("Sigmoid", "Tanh")
 _MOVING = ("Identity", "Split", "Slice", "Concat", "Transpose", "Squeeze", "Unsqueeze")
-_SMOOTH = (*_ACTIVATIONS, *_MOVING, "MatMul", "Gemm", "Add", "Sum", "Sub", "Mul", "Neg")
+SMOOTH = (*_ACTIVATIONS, *_MOVING, "MatMul", "Gemm", "Add", "Sum", "Sub", "Mul", "Neg")
 MAX_GATES = 4
 TRIAL_ROWS = 64
 TOLERANCE = 1e-4
@@ -62,7 +62,7 @@ class _Gate:
 
 def recognise(model: ir.Model, step: Step, inputs: int, hidden: int) -> Cell | None:
     """Raises the runtime's error if the step does not run on a batch."""
-    if any(operator(node) not in _SMOOTH for node in step.nodes):
+    if any(operator(node) not in SMOOTH for node in step.nodes):
         return None
     random = np.random.default_rng(0)
     scales = np.geomspace(0.01, 3, TRIAL_ROWS)[:, None]  # Some rows leave even large weights unsaturated.

@@ -17,7 +17,7 @@ from compressnas.graph.runtime import Feed
 Shapes = Mapping[str, Sequence[int]]
 
 MAX_ELEMENTS = 2**28
-_CARRYING = (*REARRANGING, "Slice", "Split", "Gather", "Concat")
+CARRYING = (*REARRANGING, "Slice", "Split", "Gather", "Concat")
 _AXIS_KEEPING = ("Identity", "Cast", "Slice", "Split", "MatMul", "Add", "Mul", "Relu", "Tanh")
 _STATE_NAME = re.compile(r"state|hidden|cache|memory|^(in_|out_|new_|next_)?[hc][\d_n]*(in|out)?$", re.IGNORECASE)
 
@@ -101,7 +101,7 @@ def _recurrent_slot(value: ir.Value, *, forward: bool) -> tuple[str, int] | None
         for node, index in value.uses():
             if operator(node) in RECURRENT and index in (5, 6):
                 return node.name, index - 5
-            if operator(node) in _CARRYING and index == 0:
+            if operator(node) in CARRYING and index == 0:
                 slots = (_recurrent_slot(output, forward=True) for output in node.outputs)
                 if slot := next(filter(None, slots), None):
                     return slot
@@ -112,7 +112,7 @@ def _recurrent_slot(value: ir.Value, *, forward: bool) -> tuple[str, int] | None
         return next(filter(None, slots), None)
     if operator(node) in RECURRENT:
         return (node.name, value.index() - 1) if value.index() else None
-    return _recurrent_slot(node.inputs[0], forward=False) if operator(node) in _CARRYING else None
+    return _recurrent_slot(node.inputs[0], forward=False) if operator(node) in CARRYING else None
 
 
 def _state_pairs(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> dict[str, str]:
@@ -137,7 +137,7 @@ def _state_pairs(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> dic
 
 def _same_layers(state: ir.Value, layer: str) -> bool:
     return any(
-        node.name == layer or (operator(node) in _CARRYING and any(_same_layers(out, layer) for out in node.outputs))
+        node.name == layer or (operator(node) in CARRYING and any(_same_layers(out, layer) for out in node.outputs))
         for node in state.consumers()
     )
 

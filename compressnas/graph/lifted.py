@@ -18,7 +18,7 @@ def _zeros(node: ir.Node, shape: tuple[int, ...]) -> ir.Value:
 
 def _lift_int8(model: ir.Model) -> set[str]:
     low = set()
-    for node in list(model.graph):
+    for node in list(model.graph.all_nodes()):
         kind = operator(node)
         if kind == "DequantizeLinear" and (stored := constant(node.inputs[0])) is not None:
             low |= {user.name for user in node.outputs[0].consumers()}
@@ -43,15 +43,16 @@ def _lift_int8(model: ir.Model) -> set[str]:
 
 def _lift_fp16(model: ir.Model) -> set[str]:
     half = ir.DataType.FLOAT16
-    low = {node.name for node in model.graph if (stored := weight(node)) is not None and stored.dtype == half}
+    members = list(model.graph.all_nodes())
+    low = {node.name for node in members if (stored := weight(node)) is not None and stored.dtype == half}
     if not low or any(value.dtype == half for value in (*model.graph.inputs, *model.graph.outputs)):
         return set()
-    for node in model.graph:
+    for node in members:
         if operator(node) == "Cast" and attribute(node, "to") in (half, ir.DataType.FLOAT):
             nodes.set_attribute(node, "to", int(ir.DataType.FLOAT))
             if node.inputs[0].dtype in (half, ir.DataType.FLOAT):
                 _bypass(node)
-    for value in list(model.graph.initializers.values()):
+    for value in [value for graph in model.graphs() for value in graph.initializers.values()]:
         if value.dtype == half:
             array = constant(value)
             value.const_value = None

@@ -33,6 +33,12 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
+def listed_axes(node: ir.Node) -> list[int]:
+    """Those of a Squeeze, an Unsqueeze or a reduction; none where they are computed or left out."""
+    axes = attribute(node, "axes", constant(operand(node, 1)))
+    return [] if axes is None else np.ravel(axes).tolist()
+
+
 def dims(value: ir.Value) -> tuple[int | None, ...]:
     """The sizes that a value declares. None is a dynamic one."""
     return tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape or ())
@@ -48,6 +54,15 @@ def sole_user(value: ir.Value) -> Any:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [attr.value for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
+
+
+def with_inner(members: Iterable[ir.Node]) -> list[ir.Node]:
+    """The nodes, and those in their subgraphs."""
+    return [*ir.traversal.RecursiveGraphIterator(list(members))]
+
+
+def is_random(members: Iterable[ir.Node]) -> bool:
+    return any(node.op_type in RANDOM for node in with_inner(members))
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
@@ -104,6 +119,15 @@ def copy(model: ir.Model) -> ir.Model:
     return clone
 
 
+def rewrites(graph: ir.Graph) -> tuple[tuple[str, str, str], ...]:
+    """For the report: where the canonical graph has other operators than the original, what was there, and what is."""
+    return graph.meta.get("rewrites", ())
+
+
+def note_rewrite(node: ir.Node, was: str, now: str) -> None:
+    node.graph.meta["rewrites"] = (*rewrites(node.graph), (node.name, was, now))
+
+
 def fresh_name(graph: ir.Graph, hint: str) -> str:
     """The hint, or the hint with a number, that no value or node has yet."""
     if "names" not in graph.meta:
@@ -157,11 +181,11 @@ def insert(before: ir.Node, op_type: str, inputs: Sequence[Any], hint: str = "",
     return output
 
 
-def with_axis(before: ir.Node, op_type: str, value: ir.Value, axis: int) -> ir.Value:
+def with_axis(before: ir.Node, op_type: str, value: ir.Value, *axes: int) -> ir.Value:
     """Insert a Squeeze or an Unsqueeze in the form of the graph's opset."""
     if opset(before.graph) < 13:
-        return insert(before, op_type, [value], axes=[axis])
-    return insert(before, op_type, [value, np.array([axis])])
+        return insert(before, op_type, [value], axes=list(axes))
+    return insert(before, op_type, [value, np.array(axes)])
 
 
 def forget_shapes(node: ir.Node) -> None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from compressnas.devices.base import Device, Job, Kernel
 from compressnas.graph import nodes
 from compressnas.graph.builder import Builder, filler
-from compressnas.graph.guard import set_guard
+from compressnas.graph.flow.guard import set_guard
 from compressnas.graph.runtime import Feed
 from compressnas.graph.storage import to_bytes
 from compressnas.latency.layers import Layer

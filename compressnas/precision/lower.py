@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from compressnas.graph.guard import guard_of, guarded
+from compressnas.graph.flow.guard import guard_of, guarded
 from compressnas.graph.storage import to_bytes
 from compressnas.precision.calibration import Calibration
 from compressnas.precision.fp16 import to_fp16

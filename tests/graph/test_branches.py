@@ -1,6 +1,7 @@
 """The branch of an If that the samples take is shrunk, and every other input still gets the original's outputs."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,7 +16,8 @@ from compressnas.core.model import load_model
 from compressnas.errors import InputError
 from compressnas.execution.module import GraphModule
 from compressnas.graph import nodes
-from compressnas.graph.guard import guard_of
+from compressnas.graph.flow.guard import guard_of
+from compressnas.graph.lifted import lifted
 from compressnas.graph.runtime import open_session
 from compressnas.levers.base import Hardware
 from compressnas.precision.lower import lowered
@@ -96,6 +98,16 @@ def test_the_other_branch_stays_as_it_was(opset, precision, rate, other):
     assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
     (fallback,) = (entry.g for entry in after.graph.node[-1].attribute if entry.name == "else_branch")
     assert [node.op_type for node in fallback.node].count("Conv") == 3
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_a_lowered_result_is_read_as_its_float_layers(precision):
+    loaded = load_model(by_rate(), waves())
+    result = load_model(onnx.load_from_string(lowered(loaded.model, precision, set())), waves())
+    model, found, low = lifted(result.original)
+    layers = replace(result, original=model).layers
+    assert [layer.signature() for layer in layers] == [layer.signature() for layer in loaded.layers]
+    assert found == precision and layers[0].node.name in low
 
 
 def test_the_report_says_where_it_is_faster():

@@ -9,11 +9,13 @@ from functools import cached_property, reduce
 import numpy as np
 import onnx_ir as ir
 
-from compressnas.graph import inlining, nodes
-from compressnas.graph.guard import Guard, set_guard
-from compressnas.graph.inlining import has_layers, proven
+from compressnas.graph import nodes
+from compressnas.graph.flow import inlining
+from compressnas.graph.flow.guard import Guard, set_guard
+from compressnas.graph.flow.inlining import has_layers
 from compressnas.graph.interface import interface
 from compressnas.graph.nodes import attribute, insert, operator
+from compressnas.graph.proofs import computing, proven
 from compressnas.graph.runtime import Feed, open_session
 from compressnas.graph.storage import to_bytes
 
@@ -96,7 +98,7 @@ class _Inliner:
         read = {condition.name, *(value.name for node in before for value in nodes.reads(node))}
         if has_layers(before):
             return "what the layers compute"
-        if inlining.is_random(before):
+        if nodes.is_random(before):
             return "chance"
         return "a state" if read & self._states else None
 
@@ -154,7 +156,7 @@ class _Inliner:
         """A model of the same inputs, whose output is `passing`."""
         if passing.producer() is None:
             passing = insert(choice, "Identity", [passing])
-        test = inlining.computing(self._model, passing)
+        test = computing(self._model, passing)
         test.graph.outputs[0].dtype = ir.DataType.BOOL
         return to_bytes(test)
 

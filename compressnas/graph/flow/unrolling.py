@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from compressnas.graph import inlining, nodes
-from compressnas.graph.inlining import proven
+from compressnas.graph import nodes
+from compressnas.graph.flow import inlining
 from compressnas.graph.nodes import attribute, constant, insert, operand, operator, with_axis
+from compressnas.graph.proofs import from_constants, proven
 
 MAX_NODES = 600  # Of all steps together. Every later stage takes time in proportion.
 LEAST_OPSET = 9  # Scan had a batch axis before it.
@@ -40,6 +41,7 @@ def _unroll(model: ir.Model, loop: ir.Node) -> None:
     if any(map(nodes.subgraphs, body)) or nodes.opset(model.graph) < LEAST_OPSET:
         raise _Stays(f"it is no plain recurrent cell, and it holds subgraphs or its opset is below {LEAST_OPSET}")
     (_unroll_loop if loop.op_type == "Loop" else _unroll_scan)(model, loop, body)
+    nodes.note_rewrite(loop, "loop", "steps")
 
 
 def _fixed(array: np.ndarray | None) -> int:
@@ -82,7 +84,7 @@ def _unroll_loop(model: ir.Model, loop: ir.Node, body: ir.Graph) -> None:
         steps.append(step)
         carried = step[: len(carried)]
         inlining.fix_names(model)
-        going = _fixed(inlining.from_constants(model, goes_on))
+        going = _fixed(from_constants(model, goes_on))
         if not going and condition is None:
             raise _Stays("runtimes disagree on whether its body's condition ends it")
     _check_length(len(steps), body)

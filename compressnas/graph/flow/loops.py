@@ -187,6 +187,7 @@ def _replace(model: ir.Model, loop: ir.Node, feed: Feed) -> None:
         _require(old.shape == new.shape and np.abs(old - new).max() <= TOLERANCE * np.abs(old).max())
     for value in used:
         nodes.supersede(value, replacements[value])
+    nodes.note_rewrite(loop, "loop", cell.kind)
 
 
 def _absorb_projection(sequence: ir.Value, time_axis: int, cell: Cell) -> tuple[ir.Value, int, Cell]:
