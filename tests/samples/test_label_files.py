@@ -176,6 +176,7 @@ def test_masks(images, name, mask, inside, outside):
         ("a.CSV", "Text,File name\r\n", '"""Né"", 1",p{}.png\r\n'),
         ("a.csv", "", 'p{}.png;"""Né"", 1";\n;;\n'),
         ("gt.txt", "", 'p{}.png, """Né"", 1"\n'),
+        ("quoted.txt", "", '"p{}.png"\t"""Né"", 1"\n'),
         ("trans.txt", "", 'p{} "Né", 1\n'),
     ],
 )

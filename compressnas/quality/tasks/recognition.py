@@ -1,5 +1,6 @@
 """Holds decoded text against transcripts."""
 
+import re
 from collections.abc import Sequence
 from unicodedata import normalize
 
@@ -35,7 +36,8 @@ def _symbols(alphabet: Sequence[str], count: int, blank: int) -> list[str]:
 
 
 def _characters(text: str) -> np.ndarray:
-    return np.array([*map(ord, normalize("NFC", text.strip()))], int)
+    """A no-break space or a tab is a space."""
+    return np.array([*map(ord, normalize("NFC", re.sub(r"\s", " ", text.strip())))], int)
 
 
 def recognition_task(kind: Ctc, examples: Sequence[Example], alphabet: Sequence[str] | None) -> Task:

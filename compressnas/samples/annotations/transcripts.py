@@ -37,7 +37,7 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
     """The cells of each line that holds anything, with its number."""
     lines = read_lines(path)
     first = next(filter(str.strip, lines), "")
-    if path.suffix.lower() == ".csv" or ("\t" not in first and re.match(r"\S+\.\w+,", first)):
+    if path.suffix.lower() == ".csv" or first.startswith('"') or ("\t" not in first and re.match(r"\S+\.\w+,", first)):
         delimiter = next((character for character in first if character in ",;\t|"), ",")
         reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
         try:
