@@ -3,9 +3,9 @@
 The result computes the same function, with the same interface and opset, on every input that its guard admits.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from itertools import chain
-from types import MappingProxyType
+from math import prod
 
 import numpy as np
 import onnx_ir as ir
@@ -15,18 +15,15 @@ from compressnas.graph import nodes
 from compressnas.graph.flow.branches import Feeds, inline_branches
 from compressnas.graph.flow.loops import replace_loops
 from compressnas.graph.flow.unrolling import unroll_loops
+from compressnas.graph.folding import fold_constants, is_vector
 from compressnas.graph.linear import linear, producing_layer
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, constant, operand, operator, sole_user
-from compressnas.graph.runtime import Feed, Trace, evaluate, trace
+from compressnas.graph.runtime import Feed, Trace, trace
 from compressnas.graph.streaming import replace_cells
 from compressnas.graph.unit_axes import drop_unit_axes
 
-_NEVER_FOLDED = ("DequantizeLinear", "Dropout", *nodes.RANDOM)
 
-
-def canonicalise(
-    original: ir.Model, feed: Feed, samples: Feeds = tuple, states: Mapping[str, str] = MappingProxyType({})
-) -> ir.Model:
+def canonicalise(original: ir.Model, feed: Feed, samples: Feeds = tuple, states: Collection[str] = ()) -> ir.Model:
     """`samples` are read only to learn which way an If goes."""
     model = nodes.copy(original)
     model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input too.
@@ -56,6 +53,9 @@ def canonicalise(
             _fold_affine(node, seen)
             _name_global_pool(node, seen)
     for node in list(model.graph):
+        if node.graph is not None:
+            _square_before_slicing(node, seen)
+    for node in list(model.graph):
         _sink_into_join(node)
     nodes.remove_unused(model.graph)
     return model
@@ -77,44 +77,13 @@ def tidy(model: ir.Model) -> None:
         if operator(node) == "Identity" and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(node.inputs[0])
     nodes.remove_unused(model.graph)
-    _fold_constants(model)
-
-
-def _is_vector(array: np.ndarray) -> bool:
-    return array.dtype.kind != "f" or sum(size > 1 for size in array.shape) <= 1
-
-
-def _fold_constants(model: ir.Model) -> None:
-    def foldable(value: ir.Value) -> bool:
-        array = constant(value)
-        if array is None:
-            return value.producer() in folded
-        # Folding through a shared matrix would untie it, unless it is only being taken apart.
-        return (
-            _is_vector(array)
-            or all(node.op_type in ("Slice", "Split") for node in value.consumers())
-            or (len(value.uses()) == 1)
-        )
-
-    folded: dict[ir.Node, None] = {}
-    for node in model.graph:
-        pure = not node.domain and node.op_type not in _NEVER_FOLDED and not node.op_type.startswith("Seq")
-        inner = not any(value.is_graph_output() for value in node.outputs)
-        if pure and inner and not nodes.subgraphs(node) and all(map(foldable, nodes.reads(node))):
-            folded[node] = None
-    frontier = [v for node in folded for v in node.outputs if any(user not in folded for user in v.consumers())]
-    if frontier:
-        arrays = evaluate(model, list(folded), {}, [value.name for value in frontier])
-        for value in frontier:
-            if isinstance(arrays[value.name], np.ndarray):
-                value.replace_all_uses_with(nodes.add_constant(model.graph, arrays[value.name], value.name))
-        nodes.remove_unused(model.graph)
+    fold_constants(model)
 
 
 def _unshare_vectors(graph: ir.Graph) -> None:
     """Exporters merge equal biases and sizes. Only matrices are shared on purpose."""
     for value in list(graph.initializers.values()):
-        if _is_vector(constant(value)):
+        if is_vector(constant(value)):
             for node, index in [use for use in value.uses() if use.node.graph is graph][1:]:
                 nodes.set_operand(node, index, constant(value))
 
@@ -173,6 +142,32 @@ def _name_global_pool(node: ir.Node, seen: Trace) -> None:
     averages = operator(node) == "ReduceMean" and attribute(node, "keepdims", 1)
     if averages and len(seen.shape(node.inputs[0])) == 4 and {axis % 4 for axis in nodes.listed_axes(node)} == {2, 3}:
         nodes.become(node, "GlobalAveragePool", [node.inputs[0]])
+
+
+def _square_before_slicing(node: ir.Node, seen: Trace) -> None:
+    """A spectrum's real and imaginary halves are cast and squared alike. One node does it for both."""
+    cuts = node.outputs[0].consumers()
+    if len(cuts) < 2 or any(operator(cut) != "Slice" or cut.graph is not node.graph for cut in cuts):
+        return
+    taken = sum(prod(seen.shape(cut.outputs[0])) for cut in cuts)
+    if node.outputs[0].name not in seen.floats or taken < prod(seen.shape(node.outputs[0])):
+        return
+    first = next(other for other in node.graph if other in cuts)
+    while len(kinds := {_cast_or_power(sole_user(cut.outputs[0])) for cut in cuts}) == 1 and None not in kinds:
+        users = [sole_user(cut.outputs[0]) for cut in cuts]
+        attributes = {name: attr.value for name, attr in users[0].attributes.items()}
+        whole = nodes.insert(first, users[0].op_type, [cuts[0].inputs[0], *users[0].inputs[1:]], **attributes)
+        for cut, user in zip(cuts, users, strict=True):
+            cut.replace_input_with(0, whole)
+            user.outputs[0].replace_all_uses_with(cut.outputs[0])
+        node.graph.remove(users, safe=True)
+
+
+def _cast_or_power(node: ir.Node | None) -> tuple[str, float] | None:
+    if node is None or operator(node) not in ("Cast", "Pow") or node.outputs[0].is_graph_output():
+        return None
+    number = attribute(node, "to", constant(operand(node, 1)))
+    return None if number is None or np.ndim(number) else (node.op_type, float(number))
 
 
 def _sink_into_join(node: ir.Node) -> None:

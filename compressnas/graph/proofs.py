@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import LiftConstantsToInitializersPass, ShapeInferencePass
+from onnx_ir.passes.common import ShapeInferencePass
 
 from compressnas.graph import nodes
+from compressnas.graph.folding import fold_constants
 from compressnas.graph.runtime import evaluate
 
 Sizes = Mapping[tuple[str, int], int]  # (input, axis) -> size.
@@ -32,22 +33,23 @@ def from_constants(model: ir.Model, value: ir.Value) -> np.ndarray | None:
     return evaluate(model, [node for node in model.graph if node in before], {}, [value.name])[value.name]
 
 
-def _fold_known_sizes(model: ir.Model, reader: ir.Node) -> None:
-    """What a Shape's users pick from it becomes a constant where it is none of the dynamic sizes."""
+def _fold_known_sizes(model: ir.Model, reader: ir.Node) -> bool:
+    """Make constants of a Shape, or of what is picked from it, where no dynamic size is among them."""
+    shape = reader.outputs[0]
     sizes = np.array([size or -1 for size in nodes.dims(reader.inputs[0])], np.int64)
-    sizes = sizes[nodes.attribute(reader, "start") : nodes.attribute(reader, "end")]
-    for user in reader.outputs[0].consumers():
+    found = {reader: sizes[nodes.attribute(reader, "start") : nodes.attribute(reader, "end")]}
+    for user in shape.consumers():
         picks = nodes.operator(user) in ("Gather", "Slice", "Size", "Shape") and user.graph is model.graph
         if picks and all(nodes.constant(value) is not None for value in user.inputs[1:] if value is not None):
-            (picked,) = evaluate(model, [user], {reader.outputs[0].name: sizes}, [user.outputs[0].name]).values()
-            if (picked >= 0).all():
-                nodes.become(user, "Identity", [nodes.add_constant(model.graph, picked, "size")])
+            (found[user],) = evaluate(model, [user], {shape.name: found[reader]}, [user.outputs[0].name]).values()
+    known = {node: array for node, array in found.items() if (array >= 0).all()}
+    for node, array in known.items():
+        nodes.become(node, "Identity", [nodes.add_constant(model.graph, array, "size")])
+    return bool(known)
 
 
 def _inferred(model: ir.Model, value: ir.Value, sizes: Sizes) -> ir.Model:
     """The part that computes a value, with the shapes that follow from those of the inputs and from `sizes`."""
-    from onnxscript.optimizer import fold_constants  # Slow to import, and few models need it.
-
     part = computing(model, value)
     for source in part.graph.inputs:
         dims = enumerate(nodes.dims(source))
@@ -55,9 +57,12 @@ def _inferred(model: ir.Model, value: ir.Value, sizes: Sizes) -> ir.Model:
     for node in part.graph.all_nodes():
         for output in node.outputs:  # What an exporter wrote there may hold for its example alone.
             output.shape = None
-    fold_constants(part, onnx_shape_inference=True)
-    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(part)
-    return ShapeInferencePass(check_type=False, strict_mode=False)(part).model
+    while True:
+        fold_constants(part)
+        ShapeInferencePass(check_type=False, strict_mode=False)(part)
+        readers = [node for node in part.graph if nodes.operator(node) == "Shape" and node.inputs[0].shape is not None]
+        if not sum(_fold_known_sizes(part, node) for node in readers if nodes.operator(node) == "Shape"):
+            return part
 
 
 def proven_sizes(model: ir.Model, value: ir.Value) -> tuple[int | None, ...]:
@@ -72,7 +77,4 @@ def proven(model: ir.Model, value: ir.Value, sizes: Sizes) -> np.ndarray | None:
     if value in nodes.descendants(model.graph, model.graph.inputs):
         return None
     part = _inferred(model, value, sizes)
-    for node in part.graph:
-        if nodes.operator(node) == "Shape" and node.inputs[0].shape is not None:
-            _fold_known_sizes(part, node)
     return from_constants(part, part.graph.outputs[0])

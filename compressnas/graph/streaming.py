@@ -4,7 +4,7 @@ A streaming model runs one small step a call, so the cell's fifteen nodes cost a
 stays written out: its products have an int8 form, and the operator has none.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
@@ -18,16 +18,17 @@ from compressnas.graph.nodes import attribute, constant, insert, operator, with_
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Trace, trace
 
 
-def replace_cells(model: ir.Model, feed: Feed, states: Mapping[str, str]) -> None:
+def replace_cells(model: ir.Model, feed: Feed, states: Collection[str]) -> None:
     """In place. A stack's cells go from the first to the last, so that each one's frame is no part of a cell."""
-    if not states or not any(operator(node) == "Tanh" for node in model.graph):
+    graph = model.graph
+    products = (node for node in graph if operator(node) == "Mul")
+    ends = [node.outputs[0] for node in products if any(operator(v.producer()) == "Tanh" for v in node.inputs)]
+    if not states or not ends:
         return
-    graph, seen = model.graph, trace(model, feed)
+    seen = trace(model, feed)
     entering = _unpacked((value for value in graph.inputs if value.name in states), seen)
-    leaving = _packed(value for value in graph.outputs if value.name in states.values())
-    for last in [value for node in graph for value in node.outputs if value in leaving]:
-        step = last.producer().graph and _step(last, entering, leaving, seen)
-        if not step:
+    for last in ends:
+        if last.producer().graph is None or (step := _step(last, entering, seen)) is None:
             continue
         widths = seen.shape(step.frame)[1], seen.shape(last)[1]
         for paired in (replace(step, next_states=list(order)) for order in permutations(step.next_states)):
@@ -47,16 +48,7 @@ def _unpacked(states: Iterable[ir.Value], seen: Trace) -> set[ir.Value]:
     return {value for value in found if len(seen.shape(value)) == 2}
 
 
-def _packed(states: Iterable[ir.Value]) -> set[ir.Value]:
-    """The computed values that the returned states are put together from."""
-    found = list(states)
-    for node in (value.producer() for value in found):
-        if operator(node) in CARRYING:
-            found += node.inputs if node.op_type == "Concat" else node.inputs[:1]
-    return {value for value in found if operator(value.producer()) not in CARRYING}
-
-
-def _step(last: ir.Value, entering: set[ir.Value], leaving: set[ir.Value], seen: Trace) -> Step | None:
+def _step(last: ir.Value, entering: set[ir.Value], seen: Trace) -> Step | None:
     """The nodes from two states and one frame to `last` and one more state, if nothing else reads from them."""
     from_states = set(entering)
     for node in last.graph:
@@ -78,10 +70,12 @@ def _step(last: ir.Value, entering: set[ir.Value], leaving: set[ir.Value], seen:
             members.add(node)
             weighed |= nodes.weight(node) is not None
             pending += [(source, weighed) for source in nodes.reads(node) if constant(source) is None]
+    if any(len(weight.uses()) > 1 for weight in filter(None, map(nodes.weight, members))):
+        return None  # It is one of several steps, which must keep sharing their weights.
     ordered = [node for node in last.graph if node in members]
     outputs = [value for node in ordered for value in node.outputs]
     shown = [value for value in outputs if value.is_graph_output() or not members.issuperset(value.consumers())]
-    if len(frames) != 1 or len(states) != 2 or len(shown) != 2 or not leaving.issuperset(shown):
+    if len(frames) != 1 or len(states) != 2 or len(shown) != 2:
         return None
     (frame,) = frames
     if {seen.shape(value) for value in states} != {seen.shape(last)} or seen.shape(frame)[:-1] != seen.shape(last)[:1]:

@@ -150,7 +150,8 @@ def by_inner_size(axis, size):
     """As PyTorch exports `squeeze`: the condition reads the shape of a layer's output."""
     b = Builder(opset=16)
     b.input("rate", [], dtype=np.int64)
-    x = b.conv(b.input("wave", ["batch", 2, "time"]), 2, 16, stride=2, dims=1)
+    no_padding = b.ConstantOfShape(ints(6), value=onnx.numpy_helper.from_array(ints(0)))
+    x = b.conv(b.Pad(b.input("wave", ["batch", 2, "time"]), no_padding), 2, 16, stride=2, dims=1)
     condition = b.Equal(b.Gather(b.Shape(x), ints(axis)), ints(size))
     return b.model(out=tower(b, choose(b, condition, lambda c: c.Identity(x), lambda c: c.Neg(x))))
 

@@ -86,3 +86,15 @@ def test_a_mean_over_a_dynamic_axis_stays_though_the_timed_input_has_one_positio
     loaded = load_model(b.model(out=b.ReduceMean(x, axes=[2], keepdims=0)), shapes={"wave": [1, 2, 1]})
     assert "ReduceMean" in operators(loaded)
     assert_same(loaded, random)
+
+
+@pytest.mark.parametrize(("second", "powers"), [(2, 1), (4, 2)])
+def test_the_halves_of_a_spectrum_are_squared_at_once(second, powers, random):
+    b = Builder(opset=16)
+    x = b.conv(b.input("wave", ["batch", 1, "time"]), 1, 2 * WIDTH, dims=1, relu=False)
+    halves = (b.Cast(b.Slice(x, ints(start), ints(start + WIDTH), ints(1)), to=1) for start in (0, WIDTH))
+    x = b.Add(*(b.Pow(half, np.float32(power)) for half, power in zip(halves, (2, second), strict=True)))
+    loaded = load_model(b.model(out=b.conv(b.Sqrt(x), WIDTH, 3, dims=1)))
+    assert operators(loaded).count("Pow") == powers
+    assert [len(group.units) for group in loaded.coupling.groups] == [WIDTH]
+    assert_same(loaded, random)

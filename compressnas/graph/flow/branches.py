@@ -49,8 +49,11 @@ def _is_in_the_way(choice: ir.Node) -> bool:
 
 
 def _in_words(condition: ir.Value, taken: bool) -> str:
-    if operator(condition.producer()) == "Equal":
-        source, number = condition.producer().inputs
+    node = condition.producer()
+    while operator(node) == "Cast":
+        node = node.inputs[0].producer()
+    if operator(node) == "Equal":
+        source, number = node.inputs
         if source.is_graph_input() and nodes.constant(number) is not None:
             return f"'{source.name}' is {'' if taken else 'not '}{nodes.constant(number).item()}"
     return f"'{condition.name}' is {'true' if taken else 'false'}"
