@@ -7,6 +7,7 @@ from math import prod
 
 import onnx_ir as ir
 
+from compressnas.graph.activations import ELEMENTWISE
 from compressnas.graph.nodes import CONVOLUTIONS, RECURRENT, ancestors, attribute, operator, reads, subgraphs, weight
 from compressnas.graph.runtime import Trace
 from compressnas.latency.table import Signature
@@ -15,8 +16,6 @@ FLOAT = "float"
 
 # Runtimes fuse these into the node before them, or they only relabel memory.
 _FREE = {"Relu", "Clip", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Dropout"}
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Erf", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"}
-_ELEMENTWISE |= {"LeakyRelu", "PRelu", "Elu", "Gelu", "Mish", "Softplus", "Swish", "BatchNormalization"}
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def layers_of(model: ir.Model, seen: Trace) -> list[Layer]:
                 waiting.append(node.name)
                 continue
             home[node] = max(sources, default=len(layers) - 1)
-        elif operator(node) in _ELEMENTWISE and sources and _same_size(node, layers[max(sources)], seen):
+        elif operator(node) in ELEMENTWISE and sources and _same_size(node, layers[max(sources)], seen):
             home[node] = max(sources)
             if not (node.op_type == "Add" and any(value.const_value is not None for value in node.inputs)):
                 layers[home[node]].fused.append(node.op_type)

@@ -11,7 +11,7 @@ from compressnas.execution.network import Network
 from compressnas.graph.linear import linear
 from compressnas.graph.runtime import Feed
 from compressnas.precision.equalising import even_gains, links
-from compressnas.precision.placement import activations, static_nodes, useful_ranges
+from compressnas.precision.placement import activations, useful_ranges
 from compressnas.recovery.patches import as_rows
 from compressnas.recovery.probes import Moments, thin
 
@@ -44,7 +44,7 @@ def _gains(network: Network, feeds: Sequence[Feed]) -> dict[str, np.ndarray]:
 def calibrate(network: Network, feeds: Iterable[Feed]) -> Calibration:
     feeds = list(feeds)
     gains = _gains(network, feeds)
-    rounded = activations(static_nodes(network.model, ()))
+    rounded = activations(network.model)
     layers = [layer for layer in map(linear, network.model.graph) if layer and layer.node.op_type != "ConvTranspose"]
     names = {*rounded, *(layer.node.inputs[0].name for layer in layers)}
     moments = {layer.node.name: Moments() for layer in layers if layer.kernel.shape[1] <= MAX_ROUNDED_INPUTS}
