@@ -205,6 +205,7 @@ def compare(
     original: Model,
     other: Annotated[str, Argument(help="A model with the same inputs and outputs, to judge as its replacement.")],
     data: Annotated[str, Option(help=_DATA_HELP)],
+    out: Annotated[str | None, Option(help="A folder for the reports.")] = None,
     target: Target = "local",
     min_fidelity: Annotated[float | None, Option(help="Exit 3 unless this fidelity is shown.")] = None,
     max_drop: Annotated[float | None, Option(help="Exit 3 unless the drop is shown to be within this.")] = None,

@@ -1,6 +1,7 @@
 """Time and judge any model against another."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from compressnas.core.measuring import open_measurer
 from compressnas.core.messages import describe_comparison
 from compressnas.core.model import LoadedModel, load_model
 from compressnas.core.report import command_line, result_of
+from compressnas.core.result import checked_folder, publish
 from compressnas.core.verifier import Submission, Verifier
 from compressnas.devices.targets import TargetName
 from compressnas.errors import InputError
@@ -36,6 +38,7 @@ def compare(
     original: Any,
     other: Any,
     data: Any,
+    out: TargetName | None = None,
     *,
     target: TargetName = "local",
     min_fidelity: float | None = None,
@@ -52,8 +55,12 @@ def compare(
     labels: Any = None,
     metric: Metric | None = None,
 ) -> dict[str, Any]:
-    """The report on `other` as a replacement for `original`. Every sample is evidence, so give ones new to it."""
+    """The report on `other` as a replacement for `original`. Every sample is evidence, so give ones new to it.
+
+    With `out`, the two reports are written there too, and no model.
+    """
     command = command_line(compare, locals())
+    folder = checked_folder(out, [original, other, data])
     floor = goals.parse_floor(min_fidelity, max_drop, confidence)
     if data is None:
         raise InputError("There are no samples; give some with --data.")
@@ -69,4 +76,7 @@ def compare(
         verdict = verifier.verify(Submission(second.content, second.original, unseen=unseen), goals.Goal())
         message = describe_comparison(verdict, second.name, measurer.percentile)
         facts = {"message": message, "other": second.name, "command": command}
-        return result_of(verdict, first, measurer, facts).report
+        result = result_of(verdict, first, measurer, facts)
+    if folder is not None:
+        publish([replace(result, content=b"", built=None)], folder)
+    return result.report

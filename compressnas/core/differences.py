@@ -67,7 +67,9 @@ def _backdrop(feed: Feed, interface: Interface) -> Backdrop | None:
     return None
 
 
-def _text(samples: Samples, feed: Feed) -> str | None:
+def _text(samples: Samples, index: int, feed: Feed) -> str | None:
+    if samples.sentences:
+        return samples.sentences[index][:LONGEST_TEXT]
     if not samples.vocabulary:
         return None
     tokens = next(array for name, array in feed.items() if name not in samples.interface.states)
@@ -123,8 +125,8 @@ class DifferenceFinder:
         feed, found = self._samples.one(finding.index)[0], finding.contrast
         record = {
             "index": finding.index,
-            "name": f"sample {finding.index}",
-            "text": _text(self._samples, feed),
+            "name": self._samples.names[finding.index] if self._samples.names else f"sample {finding.index}",
+            "text": _text(self._samples, finding.index, feed),
             "output": ", ".join(finding.output.outputs),
             "kind": finding.output.kind,
             "original": found.words[0][:LONGEST_TEXT],

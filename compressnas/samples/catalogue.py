@@ -73,6 +73,7 @@ def open_source(
         path, Path(labels).expanduser() if isinstance(labels, str | os.PathLike) else None
     )
     source = chosen.open(path, files, reading)
+    source.metadata = {**source.metadata, "names": _names(path, files, source)}
     if unreadable := [file for file in others if file.suffix.lower() in _UNREADABLE]:
         source.notes = [
             *source.notes,
@@ -86,6 +87,15 @@ def open_source(
             "so any labels in them are not used; --labels reads label files.",
         ]
     return source
+
+
+def _names(path: Path, files: Sequence[Path], source: Source) -> list[str]:
+    """Each sample's name after its file. The rows of a single file have none."""
+    names = [file.relative_to(path).as_posix() if path.is_dir() else file.name for file in files]
+    if source.groups is None:
+        return names if path.is_dir() else []
+    parts = np.arange(len(source)) - source.groups.searchsorted(source.groups)
+    return [f"{names[file]}, part {part + 1}" for file, part in zip(source.groups, parts, strict=True)]
 
 
 def open_arrays(data: Any, input_count: int, tokenizer: Tokenizer = None) -> Source | None:

@@ -41,6 +41,8 @@ class Samples:
             count = "One sample is" if len(source) == 1 else f"{len(source)} samples are"
             raise InputError(f"{count} too few to hold any out; give {MIN_SAMPLES} or more, better hundreds.")
         self.interface = interface
+        self.names: Sequence[str] = source.metadata.get("names", ())  # Where the samples have files.
+        self.sentences: Sequence[str] = source.metadata.get("sentences", ())
         self.vocabulary: str | None = source.metadata.get("vocabulary")
         self.class_names: list[str] | None = source.metadata.get("class_names")
         self.alphabet: list[str] | None = source.metadata.get("alphabet")

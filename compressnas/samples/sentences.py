@@ -32,6 +32,7 @@ class Sentences(Arrays):
         super().__init__(
             {spec.name: [_row(encoding, roles[spec.name], spec) for encoding in encodings] for spec in reading.inputs}
         )
+        self.metadata = {"sentences": lines[:MAX_SENTENCES]}
         self.notes = []
         if len(lines) > MAX_SENTENCES:
             self.notes.append(f"Only the first {MAX_SENTENCES:,} lines of {path} are read.")

@@ -1,6 +1,7 @@
 """The samples on which a result differs most, with both models' answers."""
 
 import io
+import json
 
 import numpy as np
 import onnx
@@ -158,6 +159,38 @@ def test_a_stream_is_run_with_its_state(random):
     (difference,) = worst(loaded, wrong_once)
     assert difference.record["index"] == 30 and not difference.pictures
     assert float(difference.record["original"].split()[0]) == pytest.approx(-steps[:31, 1].sum(), rel=1e-3)
+
+
+def test_compare_writes_a_page_that_names_the_files(random, tmp_path):
+    def model(most):
+        b = Builder()
+        return b.model(y=b.ReduceMax(b.Min(b.input("x", [1, 3, 8, 8]), np.float32(most)), keepdims=0))
+
+    (tmp_path / "photos").mkdir()
+    for number in range(12):
+        pixels = random.integers(100 + number, size=(8, 8, 3), dtype=np.uint8)
+        pixels[0, 0] = 255 if number == 10 else 100 + number
+        Image.fromarray(pixels).save(tmp_path / f"photos/<b>{number}.png")
+    report = compressnas.compare(model(1), model(0.5), tmp_path / "photos", tmp_path / "out", preprocess="unit")
+    assert [(found["name"], found["original"], found["result"]) for found in report["differences"]] == [
+        ("<b>10.png", "1", "0.5")
+    ]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"report.html", "report.json"}
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert "&lt;b&gt;10.png" in page and page.count("data:image/jpeg") == 1
+
+
+def test_a_sentence_is_quoted(tmp_path):
+    pytest.importorskip("tokenizers")
+    words = {"type": "WordLevel", "unk_token": "a", "vocab": {word: number for number, word in enumerate("abcdefghij")}}
+    description = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": words}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    (tmp_path / "lines.txt").write_text("\n\n".join(f"{first} {second}" for first in "abcd" for second in "ghij"))
+    b = Builder()
+    model = b.model(y=b.Gather(np.arange(10, dtype=np.float32), b.input("ids", [1, 2], dtype=np.int64)))
+    loaded = load_model(model, tmp_path / "lines.txt", tokenizer=tmp_path)
+    (difference,) = worst(loaded, lambda feed: [loaded.run(feed)[0] + (feed["ids"].tolist() == [[2, 8]])])
+    assert difference.record["text"] == "c i"
 
 
 def test_compare_reports_the_differences_and_the_sizes(random):
