@@ -14,11 +14,11 @@ from compressnas.files import content_key
 from compressnas.graph.runtime import open_session
 from compressnas.levers.base import Damage, Findings, Lever
 from compressnas.levers.failures import may_be_a_levers_fault
+from compressnas.levers.running import has_seen_enough
 from compressnas.recovery.probes import Probe, probes
 from compressnas.training.teacher import Teacher
 
 MAX_SAMPLES = 512  # For each of the two passes.
-MIN_SAMPLES = 16
 RUNNING_SHARE = 0.2  # Of the time, for the levers that are priced by running.
 
 
@@ -56,7 +56,7 @@ class _Analysis:
             del probe
             spent = (time.monotonic() - start) / seconds
             self._advance((half + min(spent, 1)) / 2)
-            if count >= MIN_SAMPLES and spent > 1:
+            if has_seen_enough(count, spent):
                 return
 
     def _learners(self) -> list[Lever]:

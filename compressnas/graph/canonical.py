@@ -18,6 +18,7 @@ from compressnas.graph.flow.unrolling import unroll_loops
 from compressnas.graph.folding import fold_constants, is_vector
 from compressnas.graph.linear import linear, producing_layer
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, constant, operand, operator, sole_user
+from compressnas.graph.positions import narrow_to_read_positions
 from compressnas.graph.runtime import Feed, Trace, trace
 from compressnas.graph.streaming import replace_cells
 from compressnas.graph.unit_axes import drop_unit_axes
@@ -57,6 +58,7 @@ def canonicalise(original: ir.Model, feed: Feed, samples: Feeds = tuple, states:
             _square_before_slicing(node, seen)
     for node in list(model.graph):
         _sink_into_join(node)
+    narrow_to_read_positions(model, seen)
     nodes.remove_unused(model.graph)
     return model
 

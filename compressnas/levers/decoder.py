@@ -181,9 +181,9 @@ class Decoder:
         cells = max((prod(self._seen.shapes[name][2:]) for name in self.maps), default=0)
         return any(self._applies_grid(node, cells) for node in self._following(set(self.maps)))
 
-    def crop(self, sizes: Mapping[str, Sequence[int]]) -> Crop | None:
-        """For maps of these heights and widths. None if the rows could not be told apart after the padding."""
-        corners = {name: {2: np.arange(sizes[name][0]), 3: np.arange(sizes[name][1])} for name in self.maps}
+    def crop(self, shapes: Mapping[str, Sequence[int]]) -> Crop | None:
+        """For maps of these shapes. None if the rows could not be told apart after the padding."""
+        corners = {name: {2: np.arange(shapes[name][2]), 3: np.arange(shapes[name][3])} for name in self.maps}
         cropping = _Cropping(self._seen, corners)
         for node in self._tail:
             cropping.visit(node)

@@ -24,7 +24,7 @@ from compressnas.latency.layers import layers_of
 from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
 from compressnas.levers.effects import Factor
 from compressnas.levers.width import component_losses, stepped_sizes, tail_damage
-from compressnas.recovery.probes import Moments, Probe, Watched, thin
+from compressnas.recovery.probes import Moments, Probe, Watched, relevant_rows, thin
 from compressnas.recovery.student import Student
 
 WHOLE = 0  # The level of a layer that is not factored.
@@ -134,12 +134,15 @@ class Rank(Lever):
                 continue
             x, gradient = probe.tensors[layer.node.name, 0][0], probe.tensors[layer.node.outputs[0].name][1]
             taps = layer.kernel.shape[2:]
-            if layer.is_convolution:
+            if layer.is_convolution and (prod(taps) > 1 or x.shape[2:] != gradient.shape[2:]):
                 rows = _windows(x, 2, taps[0])
                 slopes = _windows(gradient, gradient.ndim - 1, prod(taps[1:]))
                 slopes = slopes.unflatten(1, (prod(taps[1:]), -1)).flip(1).flatten(1)  # A tap reaches backwards.
             else:
-                rows, slopes = (thin(v.reshape(-1, v.shape[-1]), ROWS_PER_PROBE) for v in (x, gradient))
+                values = probe.rows((layer.node.name, 0), layer.channel_axis)[0]
+                gradients = probe.rows(layer.node.outputs[0].name, layer.channel_axis)[1]
+                rows = values.flatten(0, 1)[relevant_rows(gradients, ROWS_PER_PROBE)]
+                slopes = thin(gradients.flatten(0, 1), ROWS_PER_PROBE)
             for moments, seen in zip(self._moments[index], (rows, slopes), strict=True):
                 moments.add(seen)
 

@@ -22,12 +22,12 @@ _UPSAMPLING = ("Resize", "ConvTranspose", "DepthToSpace")
 _REGRIDDING = (*_UPSAMPLING, "SpaceToDepth", "Slice", "Reshape")  # These may, which a run at one size cannot rule out.
 
 
-def _resize_operands(graph: ir.Graph, scales: np.ndarray | None = None, sizes: ir.Value | None = None) -> list:
+def resize_operands(graph: ir.Graph, scales: np.ndarray | None = None, sizes: ir.Value | None = None) -> list:
     absent = None if nodes.opset(graph) >= 13 else np.zeros(0, np.float32)
     return [absent, scales] if sizes is None else [absent, absent, sizes]
 
 
-def _interpose(value: ir.Value, bypassing: Collection[str]) -> ir.Node:
+def interpose(value: ir.Value, bypassing: Collection[str]) -> ir.Node:
     """An Identity that takes over a value's name and its readers, except for the named nodes."""
     graph = value.graph
     uses = [use for use in value.uses() if use.node.name not in bypassing]
@@ -45,13 +45,13 @@ def _interpose(value: ir.Value, bypassing: Collection[str]) -> ir.Node:
     return node
 
 
-def _become(node: ir.Node, op_type: str, operands: Sequence, **attributes: str) -> None:
+def become(node: ir.Node, op_type: str, operands: Sequence, **attributes: str) -> None:
     """Give an interposed node its work."""
     stored = [nodes.add_constant(node.graph, x, node.name) if isinstance(x, np.ndarray) else x for x in operands]
     nodes.become(node, op_type, [node.inputs[0], *stored], **attributes)
 
 
-def _offset(sizes: np.ndarray, cells: np.ndarray, stride: int) -> int:
+def division_offset(sizes: np.ndarray, cells: np.ndarray, stride: int) -> int:
     """The number to add to a size, before it is divided by the stride, for the cells that a map was seen to have."""
     least = int((cells * stride - sizes).max())
     most = int((cells * stride - sizes).min()) + stride - 1
@@ -62,7 +62,7 @@ def _offset(sizes: np.ndarray, cells: np.ndarray, stride: int) -> int:
     raise ValueError("A map's size does not follow the image's by one stride.")
 
 
-def _values(model: ir.Model) -> dict[str, ir.Value]:
+def values_of(model: ir.Model) -> dict[str, ir.Value]:
     return {value.name: value for node in model.graph for value in node.outputs}
 
 
@@ -71,7 +71,7 @@ class Resizer:
 
     moves_rows = False
 
-    def __init__(self, original: Original, image: str, axes: tuple[int, int]) -> None:
+    def __init__(self, original: Original, image: str, axes: Sequence[int]) -> None:
         self._original = original
         self._seen = original.seen
         self._image = image
@@ -139,7 +139,7 @@ class Resizer:
         return min(side, self.side)
 
     def _by_axis(self, spatial: object, others: int, dtype: type = np.int64) -> np.ndarray:
-        vector: np.ndarray = np.full(4, others, dtype)
+        vector: np.ndarray = np.full(len(self._seen.shapes[self._image]), others, dtype)
         vector[self._axes] = spatial
         return vector
 
@@ -153,17 +153,17 @@ class Resizer:
         if not self.dynamic_axes:
             sides = self._inner_sides(side)
             scales = self._by_axis((sides + 0.01) / self._sides, 1, np.float32)  # The size is rounded down.
-            return add("Resize", [source, *_resize_operands(graph, scales)], NODE, mode="linear")
+            return add("Resize", [source, *resize_operands(graph, scales)], NODE, mode="linear")
         # In whole numbers, which a lower precision leaves alone.
         shape = add("Shape", [source])
         step = self._by_axis(self.side * self.grain, 1)
         grains = add("Div", [add("Add", [add("Mul", [shape, self._by_axis(side, 1)]), step // 2]), step])
         sizes = add("Mul", [grains, self._by_axis(self.grain, 1)])
-        least = np.zeros(4, np.int64)
+        least = self._by_axis(0, 0)
         least[self.dynamic_axes] = self._least_side
         floor = add("Where", [add("Less", [shape, least]), shape, least])
         sizes = add("Where", [add("Less", [sizes, least]), floor, sizes])
-        return add("Resize", [source, *_resize_operands(graph, sizes=sizes)], NODE, mode="linear")
+        return add("Resize", [source, *resize_operands(graph, sizes=sizes)], NODE, mode="linear")
 
     def _source(self, model: ir.Model) -> ir.Value:
         return next(value for value in model.graph.inputs if value.name == self._image)
@@ -233,28 +233,28 @@ class Resizer:
         stride = self._stride(name)
         sides = add("Gather", [add("Shape", [source]), np.array(self._axes, np.int64)])
         factor, divisor = (np.array(round(max(ratio, 1)), np.int64) for ratio in (1 / stride, stride))
-        offsets = [_offset(sizes * factor, cells, int(divisor)) for sizes, cells in self._observed_sizes[name]]
+        offsets = [division_offset(sizes * factor, cells, int(divisor)) for sizes, cells in self._observed_sizes[name]]
         cells = add("Div", [add("Add", [add("Mul", [sides, factor]), np.array(offsets, np.int64)]), divisor])
         leading = add("Gather", [add("Shape", [node.inputs[0]]), np.arange(2, dtype=np.int64)])
         return add("Concat", [leading, cells], axis=0)
 
-    def _inner_sizes(self, model: ir.Model, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
-        """The heights and widths of maps whose image has been shrunk."""
-        values = _values(model)
+    def _inner_shapes(self, model: ir.Model, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+        """Of maps whose image has been shrunk."""
+        values = values_of(model)
         needed = nodes.ancestors(values[name] for name in names)
         found = evaluate(model, [node for node in model.graph if node in needed], self._original.feed, names)
-        return {name: array.shape[2:] for name, array in found.items()}
+        return {name: array.shape for name, array in found.items()}
 
     def _resize_back(self, model: ir.Model, source: ir.Value) -> None:
-        values, inner_readers = _values(model), self._inner_readers(model)
+        values, inner_readers = values_of(model), self._inner_readers(model)
         for name in filter(values.__contains__, self.resized_maps):  # Another lever may have removed one.
-            node = _interpose(values[name], inner_readers)
+            node = interpose(values[name], inner_readers)
             if self.dynamic_axes:
                 sizes = self._full_shape(node, source)
             else:
                 leading = nodes.insert(node, "Gather", [nodes.insert(node, "Shape", node.inputs), np.arange(2)])
                 sizes = nodes.insert(node, "Concat", [leading, np.array(self._seen.shapes[name][2:])], axis=0)
-            _become(node, "Resize", _resize_operands(model.graph, sizes=sizes), mode="linear")
+            become(node, "Resize", resize_operands(model.graph, sizes=sizes), mode="linear")
 
 
 class MapResizer(Resizer):
@@ -274,7 +274,7 @@ class DecoderResizer(Resizer):
 
     moves_rows = True
 
-    def __init__(self, original: Original, image: str, axes: tuple[int, int]) -> None:
+    def __init__(self, original: Original, image: str, axes: Sequence[int]) -> None:
         super().__init__(original, image, axes)
         self._decoder = Decoder(self._tail, self._maps, original.seen)
         self._crops: dict[int, Crop | None] = {}
@@ -298,7 +298,7 @@ class DecoderResizer(Resizer):
         """Boxes need one scale for both axes, so the image keeps its proportions and is padded to the grain."""
         add = partial(nodes.insert, source.graph[0])
         scales = self._by_axis((side + 0.01) / self.side, 1, np.float32)
-        smaller = add("Resize", [source, *_resize_operands(source.graph, scales)], NODE, mode="linear")
+        smaller = add("Resize", [source, *resize_operands(source.graph, scales)], NODE, mode="linear")
         before = np.zeros(4, np.int64)
         if self.dynamic_axes:
             grains = self._by_axis(self.grain, 1)
@@ -311,7 +311,7 @@ class DecoderResizer(Resizer):
         super().apply(model, side)
         decoder = self._decoder
         if side not in self._crops:
-            self._crops[side] = None if self.dynamic_axes else decoder.crop(self._inner_sizes(model, decoder.maps))
+            self._crops[side] = None if self.dynamic_axes else decoder.crop(self._inner_shapes(model, decoder.maps))
         if (crop := self._crops[side]) is None:
             self._pad_maps(model, self._source(model))
         else:
@@ -322,30 +322,30 @@ class DecoderResizer(Resizer):
             node = by_name[name]
             node.replace_input_with(index, nodes.insert(node, "Mul", [node.inputs[index], ratio]))
         for name in decoder.scaled_outputs:
-            _become(_interpose(_values(model)[name], self._readers(model, name)), "Mul", [ratio])
+            become(interpose(values_of(model)[name], self._readers(model, name)), "Mul", [ratio])
 
     @staticmethod
     def _readers(model: ir.Model, name: str) -> set[str]:
-        return {node.name for node in _values(model)[name].consumers()}
+        return {node.name for node in values_of(model)[name].consumers()}
 
     def _filling(self, name: str) -> np.ndarray:
         is_raw = self._decoder.roles[name] is Role.RAW
         return np.array(NO_OBJECT if is_raw else 0, self._original.feed[self._image].dtype)
 
     def _pad_maps(self, model: ir.Model, source: ir.Value) -> None:
-        values, inner_readers = _values(model), self._inner_readers(model)
+        values, inner_readers = values_of(model), self._inner_readers(model)
         for name in self._decoder.maps:
-            node = _interpose(values[name], inner_readers)
+            node = interpose(values[name], inner_readers)
             add = partial(nodes.insert, node)
             after = add("Sub", [self._full_shape(node, source), add("Shape", node.inputs)])
-            _become(node, "Pad", [add("Concat", [np.zeros(4, np.int64), after], axis=0), self._filling(name)])
+            become(node, "Pad", [add("Concat", [np.zeros(4, np.int64), after], axis=0), self._filling(name)])
 
     def _pad_rows(self, model: ir.Model, crop: Crop) -> None:
-        by_name, values = nodes.by_name(model), _values(model)
+        by_name, values = nodes.by_name(model), values_of(model)
         for (name, index), array in crop.constants.items():
             nodes.set_operand(by_name[name], index, array)
         for name, kept in crop.exits.items():
             shape = self._seen.shapes[name]
             after = [size - len(kept[axis]) if axis in kept else 0 for axis, size in enumerate(shape)]
             pads = np.array([0] * len(shape) + after, np.int64)
-            _become(_interpose(values[name], crop.nodes), "Pad", [pads, self._filling(name)])
+            become(interpose(values[name], crop.nodes), "Pad", [pads, self._filling(name)])

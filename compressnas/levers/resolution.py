@@ -1,6 +1,7 @@
-"""Resolution: the learned layers run on a smaller image, and the outputs keep their shapes and meanings."""
+"""Resolution: the learned layers run on a smaller image or fewer steps. The outputs keep their shapes and meanings."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -16,11 +17,12 @@ from compressnas.levers.effects import Rescale
 from compressnas.levers.map_units import convert, find_units
 from compressnas.levers.resizing import POOLS, DecoderResizer, MapResizer, Resizer
 from compressnas.levers.running import divergences
+from compressnas.levers.time_resizing import TimeResizer, long_axes
 from compressnas.recovery.student import Student
 from compressnas.training.augment import image_input
 from compressnas.training.teacher import Teacher
 
-SHARES = (13 / 14, 12 / 14, 11 / 14, 10 / 14, 9 / 14, 8 / 14, 7 / 14)
+FINEST_STEP = 1 / 24  # Between two levels, as a share of the full size. The last level is half of that.
 
 
 def _windows_fit(model: ir.Model, seen: Trace) -> bool:
@@ -34,8 +36,21 @@ def _windows_fit(model: ir.Model, seen: Trace) -> bool:
     return True
 
 
+def _resizers(original: Original) -> Iterator[Resizer]:
+    """The ways to try, until one works."""
+    if image := image_input(original.interface, original.seen.shapes):
+        decoding = DecoderResizer(original, *image)
+        if decoding.applies:  # It may well run on a smaller image as it is, but with boxes in that image's pixels.
+            yield decoding
+            return
+        yield Resizer(original, *image)
+        yield MapResizer(original, *image)
+    for axis in long_axes(original):
+        yield TimeResizer(original, original.interface.inputs[0].name, [axis])
+
+
 class Resolution(Lever):
-    """Levels are the image's shorter side. A change this large is priced by running it, not by probes."""
+    """Levels are the image's shorter side, or the steps. A change this large is priced by running it, not by probes."""
 
     name = "resolution"
     variants = 4
@@ -44,25 +59,21 @@ class Resolution(Lever):
     def __init__(self, original: Original, hardware: Hardware) -> None:
         self._original = original
         self.choices = []
-        image = image_input(original.interface, original.seen.shapes)
-        if image is None or nodes.opset(original.model.graph) < 11:
+        if nodes.opset(original.model.graph) < 11:
             return
         self._outputs = learned_outputs(original.model, original.seen)
-        decoding = DecoderResizer(original, *image)
-        # A decoder may well run on a smaller image as it is, but its boxes would then be in that image's pixels.
-        resizers = [decoding] if decoding.applies else [Resizer(original, *image), MapResizer(original, *image)]
-        for self._resizer in filter(lambda resizer: resizer.applies, resizers):
+        for self._resizer in filter(lambda resizer: resizer.applies, _resizers(original)):
             self._levels = self._working_levels()
             if self._levels:
-                self.choices = [Choice(image[0], (self._resizer.side, *self._levels), searched_alone=True)]
+                name = original.interface.inputs[0].name
+                self.choices = [Choice(name, (self._resizer.side, *self._levels), searched_alone=True)]
                 return
 
     def _working_levels(self) -> dict[int, tuple[ir.Model, Trace]]:
         full, grain = self._resizer.side, self._resizer.grain
         levels = {}
-        for side in dict.fromkeys(round(full * share / grain) * grain for share in SHARES):
-            if not 0 < side < full:
-                continue
+        step = grain * math.ceil(FINEST_STEP * full / grain)
+        for side in range((full - 1) // step * step, (full - 1) // 2, -step):
             model = nodes.copy(self._original.model)
             try:
                 self._resizer.apply(model, side)

@@ -20,18 +20,24 @@ from compressnas.quality.reference import Rollout
 from compressnas.samples.dataset import Batch
 from compressnas.training.teacher import Teacher
 
-MIN_SAMPLES, MAX_SAMPLES = 16, 512
+FEWEST_SAMPLES, MIN_SAMPLES, MAX_SAMPLES = 4, 16, 512
+OVERRUN = 1.5
 UNUSABLE = 1e9
 NOISES = (0.02, 0.06, 0.15)  # Shares of each weight.
 
 
+def has_seen_enough(samples: int, spent: float) -> bool:
+    """`spent` is a share of the time allowed. A slow model may overrun it for the sake of a few more samples."""
+    return (samples >= MIN_SAMPLES and spent > 1) or (samples >= FEWEST_SAMPLES and spent > OVERRUN)
+
+
 def _until(seconds: float, batches: Iterator[Batch]) -> Iterator[Batch]:
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     count = 0
     for batch in batches:
         yield batch
         count += len(batch.indices)
-        if count >= MIN_SAMPLES and time.monotonic() > deadline:
+        if has_seen_enough(count, (time.monotonic() - start) / seconds):
             return
 
 

@@ -15,7 +15,7 @@ from compressnas.graph.nodes import CONVOLUTIONS, by_name
 from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
 from compressnas.levers.effects import Narrow
 from compressnas.levers.selection import greedy_order
-from compressnas.recovery.probes import Moments, Probe, Watched, thin
+from compressnas.recovery.probes import Moments, Probe, Watched, relevant_rows, thin
 from compressnas.recovery.student import Student
 
 MAX_LEVELS = 24
@@ -82,9 +82,10 @@ class Width(Lever):
         for index, group in enumerate(self.groups):
             for reader in group.readers:
                 if (reader.node, reader.index) in probe.tensors:
-                    values, gradients = (x.flatten(0, 1) for x in self._rows(probe, group, reader))
+                    values, gradients = self._rows(probe, group, reader)
                     covariance, metric = self._moments[index, reader]
-                    covariance.add(thin(values, ROWS_PER_PROBE))
+                    covariance.add(values.flatten(0, 1)[relevant_rows(gradients, ROWS_PER_PROBE)])
+                    gradients = gradients.flatten(0, 1)
                     # Weighted by the size of the map, as its errors are.
                     metric.add(thin(gradients, ROWS_PER_PROBE) * (gradients[..., 0].numel() / probe.samples) ** 0.5)
 

@@ -70,8 +70,9 @@ class _WinnerTraining:
     def _with_targets(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._augmenter is None:
             return batch
-        name = self._dataset.name
-        inputs = self._augmenter({name: batch["inputs"]})[name]
+        name, inputs = self._dataset.name, batch["inputs"]
+        if not self._augmenter.has_signals:  # A signal's label may belong to the step that a view moves.
+            inputs = self._augmenter({name: inputs})[name]
         scores = self._dataset.teacher_scores(inputs)
         return {"inputs": inputs, "labels": batch.get("labels", scores.argmax(-1)), "teacher": scores}
 

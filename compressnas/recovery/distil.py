@@ -16,12 +16,13 @@ from torch.nn import functional as F
 
 from compressnas.execution.network import Values
 from compressnas.files import content_key
-from compressnas.graph.nodes import operator, weight
+from compressnas.graph.nodes import CONVOLUTIONS, operator, weight
 from compressnas.graph.storage import to_bytes
 from compressnas.quality.heads import SCALES
 from compressnas.recovery.refit import rescale_scores
+from compressnas.recovery.relevance import weighted_by_use
 from compressnas.recovery.student import Student
-from compressnas.training.augment import MILD, STRONG, Augmenter, Views
+from compressnas.training.augment import MILD, SCENES, STRONG, Augmenter, Views
 from compressnas.training.batches import Batches, FittingSamples
 from compressnas.training.checkpoint import Checkpoint
 from compressnas.training.compute import mixed_precision
@@ -50,19 +51,22 @@ class _Example:
     labels: Tensor | None
 
 
-def _feature_names(student: Student, teacher: Teacher) -> list[str]:
-    """Values spread along the trunk or, without one, among the layers' inputs; and the last layer's input."""
+def _features(student: Student, teacher: Teacher) -> dict[str, int]:
+    """Values spread along the trunk or, without one, among the layers' inputs; and the last layer's input.
+
+    Each comes with its channel axis.
+    """
     nodes = [step.node for step in teacher.executor(student.model).steps]
-    read = dict.fromkeys(node.inputs[0] for node in nodes if weight(node) is not None)
+    read = {node.inputs[0]: 1 if node.op_type in CONVOLUTIONS else -1 for node in nodes if weight(node) is not None}
     inner = [value for value in read if value.name in teacher.network.position and value.name in teacher.seen.floats]
     trunk = [value for value in inner if len(value.uses()) > 1]
     pooled = [node.inputs[0] for node in nodes if operator(node) == "GlobalAveragePool"][-1:]
     values = trunk + pooled if len(trunk) >= 3 else inner
     if not values:
-        return []
+        return {}
     picks = np.linspace(len(values) - 1, 0, FEATURES, endpoint=False).round().astype(int)
-    names = dict.fromkeys(value.name for value in (*(values[pick] for pick in picks), *inner[-1:]))
-    return [name for name in names if name in teacher.network.position]
+    chosen = (*(values[pick] for pick in picks), *inner[-1:])
+    return {value.name: read.get(value, 1) for value in chosen if value.name in teacher.network.position}
 
 
 def _batch_size(teacher: Teacher) -> int:
@@ -87,7 +91,7 @@ class Distiller:
         self._seed = seed
         self._network = teacher.executor(student.model)
         self._reference = student.reference(teacher)
-        self._features = _feature_names(student, teacher)
+        self._features = _features(student, teacher)
         self.views: Views | None = None  # Unless it is set, `run` chooses by the time that it has.
         self._held: list[tuple[Values, Values]] = []
         random = np.random.default_rng(seed)
@@ -101,8 +105,9 @@ class Distiller:
         inputs, labels = self._samples.read(tensors)
         views = self.views or MILD
         inputs = self._augmenter.viewed(inputs, tensors["noise"], views)
-        # A crop moves each pixel's label, and a mixture of two images has the label of neither.
-        if labels is not None and self._augmenter.active and (labels.numel() > len(labels) or views.mixes):
+        # A crop moves each pixel's label, a mixture has neither sample's, and a signal's may belong to one step.
+        unsure = views.mixes or self._augmenter.has_signals
+        if labels is not None and self._augmenter.active and (labels.numel() > len(labels) or unsure):
             labels = None
         with mixed_precision(self._teacher.device):
             return _Example(inputs, self._reference.advance(dict(inputs), keep=self._features), labels)
@@ -115,7 +120,8 @@ class Distiller:
         for name in self._features:
             target = self._student.target(name, example.targets[name].float(), ours[name].shape)
             if target is not None:
-                error = F.mse_loss(ours[name].float(), target) / (target.var() + 1e-12)
+                feature = weighted_by_use(ours[name], self._features[name])
+                error = F.mse_loss(feature.float(), target) / (target.var() + 1e-12)
                 loss = loss + FEATURE_WEIGHT / len(self._features) * error
         return loss
 
@@ -144,12 +150,14 @@ class Distiller:
         return float(torch.stack(curves).mean(0).amin(1).sum().nan_to_num(math.inf, math.inf))
 
     def _views_for(self, seconds: float) -> Views:
-        """A classifier of photos that will see each of them often learns more from views that stray far."""
-        teacher = self._teacher
+        """A classifier that will see each photo or signal often learns more from views that stray far."""
+        teacher, augmenter = self._teacher, self._augmenter
+        if augmenter.has_photos and any(head.kind == "boxes" for head in teacher.heads):
+            return SCENES
         epochs = seconds / (PASSES_PER_STEP * teacher.seconds_per_sample * len(teacher.samples.fit))
         many_epochs = self._samples.resident or epochs >= STRONG_VIEWS_FROM_EPOCHS
         classifies = all(head.kind == "classes" for head in teacher.heads)
-        return STRONG if many_epochs and classifies and self._augmenter.has_photos else MILD
+        return STRONG if many_epochs and classifies and (augmenter.has_photos or augmenter.has_signals) else MILD
 
     def _checkpoint(self) -> Checkpoint:
         """Shared by the students of one plan, whose refits differ with the time that they had."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compressnas.recovery.relevance import projection, relevance, weighted_draw
 from compressnas.training.teacher import Teacher
 
 Edge = tuple[str, int | None]  # A node and one of its inputs; None is a recurrent layer's previous state.
@@ -65,12 +66,11 @@ def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watch
         values = network.advance(network.start(batch.feed), keep=names, hooks=hooks)
         found |= {name: [values[name]] for name in names if getattr(values.get(name), "requires_grad", False)}
         count = len(batch.indices)
-        outputs = [(values[head.value], head) for head in teacher.heads if isinstance(values[head.value], Tensor)]
-        projection = sum((y * head.probe(y.detach(), count, random)).sum() for y, head in outputs)
+        total = projection(values, teacher.heads, count, random)
         flat = [x for group in found.values() for x in group]
-        if not flat or not getattr(projection, "requires_grad", False):
+        if not flat or total is None:
             return
-        gradients = iter(torch.autograd.grad(projection, flat, materialize_grads=True))  # type: ignore[arg-type]
+        gradients = iter(torch.autograd.grad(total, flat, materialize_grads=True))
         tensors, axes = {}, {}
         for item, group in found.items():
             pairs = [(x.detach(), next(gradients)) for x in group]
@@ -81,7 +81,7 @@ def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watch
             else:
                 states, slopes = (torch.stack(parts) for parts in zip(*pairs, strict=True))
                 tensors[item], axes[item] = (states, slopes), 1
-        del values, found, outputs, projection, flat
+        del values, found, total, flat
         yield Probe(count, tensors, axes)
 
 
@@ -119,3 +119,10 @@ class Moments:
 def thin(rows: Tensor, limit: int) -> Tensor:
     """About `limit` rows, evenly spread. The stride is odd, so it does not follow the columns of an image."""
     return rows[:: len(rows) // limit | 1]
+
+
+def relevant_rows(gradients: Tensor, limit: int) -> Tensor:
+    """About `limit` rows of [sample, position, channel] as flat places, the more relevant ones more often."""
+    weights = relevance(gradients.flatten(2), 2).nan_to_num(0, 0, 0)
+    places = weighted_draw(weights, limit, torch.Generator().manual_seed(0))
+    return places if len(places) else torch.zeros(1, dtype=torch.long, device=gradients.device)

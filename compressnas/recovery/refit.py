@@ -7,7 +7,8 @@ amount of memory; more join as the activations get smaller, which is also where 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from itertools import dropwhile, islice
 from math import prod
 
 import numpy as np
@@ -22,6 +23,7 @@ from compressnas.quality.heads import SCALES
 from compressnas.recovery.least_squares import Regression, solve
 from compressnas.recovery.patches import as_rows, kernel_to_matrix, matrix_to_kernel, patches
 from compressnas.recovery.refit_recurrent import refit_recurrent
+from compressnas.recovery.relevance import row_relevance, weighted_draw
 from compressnas.recovery.student import Student
 from compressnas.training.augment import Augmenter
 from compressnas.training.teacher import Teacher
@@ -34,6 +36,7 @@ VIEWS = 3  # Of each image, where time allows.
 SWEEPS = 3
 HELD_OUT_EVERY = 6
 RESCALING_SAMPLES = 48
+UNEVEN = 0.7  # Where a typical layer's rows are worth less than this share of their number, they are weighed.
 _SCALE_BLIND = ("ArgMax", "ArgMin", "Shape")
 
 
@@ -44,6 +47,7 @@ class _Cursor:
     student: Values
     teacher: Values
     held_out: bool
+    relevance: dict[str, Tensor]  # Of the rows of each value that is aimed at. Without one, they count alike.
     student_at: int = 0
     teacher_at: int = 0
 
@@ -117,6 +121,18 @@ class Refit:
         self._aims = {index: _aim(layer, self._network, teacher) for index, layer in self._layers.items()}
         self._awaited = {aim.value.name for aim in self._aims.values()}
 
+    def _relevance(self, inputs: Values) -> dict[str, Tensor]:
+        axes = {self._aims[index].value.name: layer.channel_axis for index, layer in self._layers.items()}
+        return row_relevance(self._guide, self._teacher.heads, inputs, axes, self._random)
+
+    @cached_property
+    def _weighs_rows(self) -> bool:
+        """It doubles the passes through the teacher, and gains nothing where all positions matter about equally."""
+        batch = next(self._teacher.batches(self._teacher.samples.fit, min(4, self._teacher.batch_size)))
+        found = self._relevance(self._network.start(batch.feed)).values()
+        worth = [float(rows.mean() ** 2 / (rows.square().mean() + 1e-30)) for rows in found]
+        return bool(worth) and bool(np.median(worth) < UNEVEN)
+
     def seconds(self, samples: int) -> float:
         """An estimate of how long `run` takes."""
         work = 0.0
@@ -129,9 +145,8 @@ class Refit:
             rows = min(samples * positions, _row_count(samples, unknowns, unknowns * layer.groups + 4 * outputs))
             per_row = layer.groups * unknowns * (0.7 * unknowns + 150) + outputs * (unknowns + 60) * (4 + 2 * SWEEPS)
             work += rows * per_row + layer.groups * unknowns**3 * 1.5
-        return 2 * (samples + RESCALING_SAMPLES) * self._teacher.seconds_per_sample + work / _multiply_adds_per_second(
-            self._teacher.device
-        )
+        passes = (4 if self._weighs_rows else 2) * samples + 2 * RESCALING_SAMPLES
+        return passes * self._teacher.seconds_per_sample + work / _multiply_adds_per_second(self._teacher.device)
 
     def affordable(self, seconds: float) -> int:
         """The most samples that `run` can use in that time."""
@@ -174,7 +189,8 @@ class Refit:
             for number, batch in enumerate(self._teacher.batches(fit[: samples - view * len(fit)], size)):
                 values = self._network.start(batch.feed)
                 values = self._augmenter(values) if view else values
-                yield _Cursor(values, dict(values), held_out=number % HELD_OUT_EVERY == 1)
+                relevance = self._relevance(values) if self._weighs_rows else {}
+                yield _Cursor(values, dict(values), number % HELD_OUT_EVERY == 1, relevance)
 
     def _room(self, size: int) -> np.ndarray:
         """How many batches may wait at each of the teacher's steps, and at all later ones."""
@@ -211,6 +227,12 @@ class Refit:
             known[x.shape] = self._network.advance(dict(values), index, index + 1)[layer.node.outputs[0].name].shape
         return known[x.shape]
 
+    def _chances(self, aim: _Aim, cursor: _Cursor, rows: int) -> Tensor:
+        """The middle of a factored layer has no gradient in the guide, and goes by the next layer."""
+        later = dropwhile(lambda other: other is not aim, self._aims.values())
+        known = (cursor.relevance.get(other.value.name) for other in islice(later, 2))
+        return next((found for found in known if found is not None and len(found) == rows and found.any()), torch.ones(rows))
+
     def _fit(self, layer: Linear, aim: _Aim, waiting: list[_Cursor], samples: int) -> None:
         source, device = layer.node.inputs[0].name, self._teacher.device
         if not isinstance(waiting[0].student.get(source), Tensor) or not waiting[-1].held_out:
@@ -220,15 +242,16 @@ class Refit:
         groups, unknowns, outputs = weights.shape
         known: dict[torch.Size, torch.Size] = {}
         shapes = [self._output_shape(layer, cursor.student, known) for cursor in waiting]
-        available = np.array([shape.numel() // len(kernel) for shape in shapes])
+        chances = [self._chances(aim, cursor, s.numel() // len(kernel)) for cursor, s in zip(waiting, shapes, strict=True)]
+        available = np.array([int(row_weights.count_nonzero()) for row_weights in chances])
         share = _row_count(samples, unknowns, groups * (unknowns + 4 * outputs)) / available.sum()
         counts = np.ceil(available * min(share, 1)).astype(int)
         x, y, whole = (torch.empty(groups, counts.sum(), n, device=device) for n in (unknowns, outputs, outputs))
-        for cursor, shape, total, end, count in zip(waiting, shapes, available, counts.cumsum(), counts, strict=True):
+        for cursor, shape, chance, end, count in zip(waiting, shapes, chances, counts.cumsum(), counts, strict=True):
             target = self._student.target(aim.value.name, cursor.teacher[aim.value.name], shape)
             if target is None:
                 return
-            rows = torch.randperm(total, generator=self._random)[:count].to(device)
+            rows = weighted_draw(chance, count, self._random).to(device)
             x[:, end - count : end] = patches(layer, kernel.shape[2:], cursor.student[source], shape, rows)
             wanted = as_rows(target, layer)[rows]
             term = wanted - as_rows(cursor.student[aim.other_term], layer)[rows] if aim.other_term else wanted

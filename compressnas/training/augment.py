@@ -1,4 +1,4 @@
-"""More views of few images. The teacher labels every view, so a view only has to resemble the data.
+"""More views of few images or signals. The teacher labels every view, so a view only has to resemble the data.
 
 A batch's views are a function of its images and of a row of uniform noise for each, computed on their device.
 """
@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressnas.execution.network import Values
+from compressnas.execution.network import Values, to_tensor
 from compressnas.graph.interface import Interface
+from compressnas.training.sequences import disturbed, time_axis
 from compressnas.training.teacher import Teacher
 
 MIN_SIDE = 16
 SHIFT = 8  # An image moves by at most its side over this.
 NOISE_COLUMNS = 16
-CHECKED_VIEWS = 12
+CHECKED_VIEWS, SURVEYED_SIGNALS = 12, 64
 LEAST_FOUND = 0.6  # In the views, of what the model finds in the images themselves.
 SHARPNESS = -0.75  # Of the cubic kernel, as in PyTorch and OpenCV.
 
@@ -34,14 +35,16 @@ class Views:
     colour: float = 0.0  # The most by which contrast changes, and a channel's level in standard deviations.
     mixup: float = 0.0  # The share of the views that are blended with another (Zhang et al., 2018).
     cutmix: float = 0.0  # The share with a patch of another (Yun et al., 2019).
+    mosaic: float = 0.0  # The share whose four corners come from up to four (Bochkovskiy et al., 2020).
 
     @property
     def mixes(self) -> bool:
-        return self.mixup + self.cutmix > 0
+        return self.mixup + self.cutmix + self.mosaic > 0
 
 
 MILD = Views()
 STRONG = Views(zoom=(0.6, 1.25), zoomed=0.3, zooms_from_side=0, colour=0.2, mixup=0.25, cutmix=0.35)
+SCENES = Views(zoom=(0.6, 1.5), zoomed=0.7, mosaic=0.3)  # For detectors, which must know objects of every size.
 
 
 def image_input(interface: Interface, shapes: Mapping[str, Any]) -> tuple[str, tuple[int, int]] | None:
@@ -128,23 +131,62 @@ def blended(samples: Tensor, shares: Tensor) -> Tensor:
 def _mixed(images: Tensor, noise: Tensor, views: Views) -> Tensor:
     kind, share = noise[:, 0, None, None, None], noise[:, 1, None, None, None]
     shares = torch.where(kind < views.mixup, share, 0)
+    if views.mosaic:
+        return _mosaics(images, noise, views.mosaic)
     return blended(images, torch.where(kind >= 1 - views.cutmix, _patches(images, noise[:, 1:]).float(), shares))
 
 
+def _mosaics(images: Tensor, noise: Tensor, share: float) -> Tensor:
+    """The lower part of an image comes from the one before it, and then the right part from two before."""
+    for axis, back in ((2, 1), (3, 2 if len(images) > 2 else 1)):
+        positions = torch.arange(images.shape[axis], device=images.device) / images.shape[axis]
+        beyond = (positions > 0.25 + 0.5 * noise[:, axis - 1, None]) & (noise[:, :1] < share)
+        images = torch.where(beyond.unsqueeze(1).unsqueeze(5 - axis), images.roll(back, 0), images)
+    return images
+
+
+def _signal_views(signals: Tensor, noise: Tensor, views: Views) -> Tensor:
+    """Of [sample, step, ...]."""
+    steps = signals.shape[1]
+    margin = steps // SHIFT
+    places = (noise[:, :1] * (2 * margin + 1)).floor() - margin + torch.arange(steps, device=signals.device)
+    shifted = _resampled(signals.reshape(len(signals), steps, -1), places, cubic=False)
+    viewed = disturbed(shifted, noise[:, 1:6]).to(signals.dtype)
+    if views.mixes:
+        viewed = _mixed(viewed[:, None], noise[:, 12:], views)
+    return viewed.reshape(signals.shape)
+
+
 class Augmenter:
-    """Makes views of a batch of images, and leaves any other inputs as they are."""
+    """Makes views of a batch of images or signals, and leaves any other inputs as they are."""
 
     def __init__(self, teacher: Teacher, seed: int) -> None:
         self._image = image_input(teacher.samples.interface, teacher.seen.shapes)
         self._random = np.random.default_rng(seed)
         self._mirror = self._image is not None and self._mirroring_is_natural(teacher, *self._image)
-        if self._image is not None and not self._views_are_natural(teacher):
-            self._image = None
+        self._signal = None if self._image else self._signal_input(teacher)
+        if self.active and not self._views_are_natural(teacher):
+            self._image = self._signal = None
             self._mirror = False
 
     @property
     def active(self) -> bool:
-        return self._image is not None
+        return self._image is not None or self.has_signals
+
+    @property
+    def has_signals(self) -> bool:
+        return self._signal is not None
+
+    @staticmethod
+    def _signal_input(teacher: Teacher) -> tuple[str, int] | None:
+        """The model's only input, if it is a signal, with its time axis."""
+        spec, *others = teacher.samples.interface.inputs
+        if others or spec.dtype.kind != "f" or spec.batch_axis != 0:
+            return None
+        arrays = [batch.feed[spec.name] for batch in teacher.batches(teacher.samples.fit[:SURVEYED_SIGNALS], 1)]
+        common = tuple(map(slice, np.min([array.shape for array in arrays], 0)))
+        axis = time_axis(to_tensor(np.concatenate([array[common] for array in arrays])))
+        return None if axis is None else (spec.name, axis)
 
     @property
     def has_photos(self) -> bool:
@@ -181,18 +223,23 @@ class Augmenter:
 
     def __call__(self, values: Values) -> Values:
         """Mild views, from the augmenter's own random numbers."""
-        if self._image is None:
+        if not self.active:
             return values
-        images = values[self._image[0]]
-        noise = self._random.random((len(images), NOISE_COLUMNS), np.float32)
-        return self.viewed(values, torch.from_numpy(noise).to(images.device), MILD)
+        (inputs,) = values.values()
+        noise = self._random.random((len(inputs), NOISE_COLUMNS), np.float32)
+        return self.viewed(values, torch.from_numpy(noise).to(inputs.device), MILD)
 
     def viewed(self, values: Values, noise: Tensor, views: Views) -> Values:
-        if self._image is None:
+        if not self.active:
             return values
-        name, axes = self._image
-        images = values[name] if axes == (2, 3) else values[name].movedim(3, 1)
-        noise = noise.repeat(math.ceil(len(images) / len(noise)), 1)[: len(images)]  # A fixed batch may be filled up.
+        ((name, inputs),) = values.items()
+        noise = noise.repeat(math.ceil(len(inputs) / len(noise)), 1)[: len(inputs)]  # A fixed batch may be filled up.
+        if self._signal is not None:
+            axis = self._signal[1]
+            return {name: _signal_views(inputs.movedim(axis, 1), noise, views).movedim(1, axis)}
+        assert self._image is not None
+        axes = self._image[1]
+        images = inputs if axes == (2, 3) else inputs.movedim(3, 1)
         images = _moved(images, noise[:, :7], views, self._mirror)
         if views.colour:
             images = _recoloured(images, noise[:, 7:12], views.colour)

@@ -1,0 +1,67 @@
+"""How much each position of a value matters to the outputs: real tokens and not padding, objects and not the sky."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Generator, Tensor
+
+from compressnas.execution.network import Network, Values
+from compressnas.quality.heads import Head
+
+EVEN_SHARE = 0.1  # Of the weight, spread evenly over the positions that matter at all.
+
+
+def projection(values: Values, heads: Sequence[Head], samples: int, random: Generator) -> Tensor | None:
+    """A random sum of the outputs, whose change squared is the divergence. None if no weight bears on it."""
+    outputs = [(values[head.value], head) for head in heads if isinstance(values[head.value], Tensor)]
+    total = sum((y * head.probe(y.detach(), samples, random)).sum() for y, head in outputs)
+    return total if isinstance(total, Tensor) and total.requires_grad else None
+
+
+def relevance(gradient: Tensor, axis: int) -> Tensor:
+    """For each position, with a mean of 1 in each sample. The first axis is taken for the sample."""
+    sizes = torch.linalg.vector_norm(gradient.float(), dim=axis, keepdim=True)
+    within = tuple(range(1, sizes.ndim))
+
+    def shares(weights: Tensor) -> Tensor:
+        return weights / (weights.mean(within, keepdim=True) + 1e-30) if within else weights.sign()
+
+    return (1 - EVEN_SHARE) * shares(sizes) + EVEN_SHARE * shares(sizes.sign())
+
+
+def weighted_draw(weights: Tensor, count: int, random: Generator | None = None) -> Tensor:
+    """At most `count` different places, in proportion to the weights. One of no weight is never drawn."""
+    weights = weights.flatten()
+    races = torch.empty(len(weights)).exponential_(generator=random).to(weights.device)
+    return (weights / races).topk(min(count, int(weights.count_nonzero())), sorted=False).indices
+
+
+def row_relevance(
+    network: Network, heads: Sequence[Head], inputs: Values, axes: Mapping[str, int], random: Generator
+) -> dict[str, Tensor]:
+    """For some values with their channel axes, the relevance of each row, where a gradient reaches them."""
+    with torch.enable_grad():
+        values = network.advance(dict(inputs), keep=axes)
+        names = [name for name in axes if getattr(values.get(name), "requires_grad", False)]
+        total = projection(values, heads, 1, random)
+        if total is None or not names:
+            return {}
+        gradients = torch.autograd.grad(total, [values[name] for name in names], allow_unused=True)
+    found = {name: relevance(g, axes[name]) for name, g in zip(names, gradients, strict=True) if g is not None}
+    return {name: weights.nan_to_num(0, 0, 0).flatten() for name, weights in found.items()}
+
+
+def weighted_by_use(value: Tensor, axis: int) -> Tensor:
+    """The value, for a loss that is to count each position as far as the gradient from its other readers does."""
+    if not value.requires_grad:
+        return value
+    held: list[Tensor] = []
+
+    def hold(gradient: Tensor) -> Tensor:
+        held.append(gradient)
+        return torch.zeros_like(gradient)
+
+    twin = value.view_as(value)
+    twin.register_hook(hold)
+    value.register_hook(lambda gradient: gradient + (relevance(gradient, axis) * held.pop()).to(gradient.dtype))
+    return twin
