@@ -101,6 +101,8 @@ class _Analysis:
         each = seconds * (0.35 if running else 0.45)
         findings = self._learn(each)
         table = self._price(each)
+        for lever in self._learners():
+            lever.forget()
         for lever in running:  # Here a cheaper level can be better: a size may round up to the same last feature map.
             with plans.guarding(lever.name, "pricing"):
                 table[plans.span(lever.name)] = 0

@@ -19,6 +19,7 @@ from compressnas.levers.catalogue import LEVERS
 from compressnas.levers.effects import Drop, Effect, Factor, Retype
 from compressnas.levers.failures import may_be_a_levers_fault
 from compressnas.precision.lower import lowered
+from compressnas.precision.rewriting import write_as_gates
 from compressnas.recovery.student import Student
 from compressnas.strategies.space import Plan, Region
 from compressnas.strategies.summed import Reach
@@ -181,6 +182,8 @@ class Plans:
         for lever in self._moved(plan):
             span = self.span(lever.name)
             lever.apply(student, self.amounts[span, levels[span]].tolist(), findings)
+        if self.precision(plan) == "int8" and not self.symmetric and self.reshapes(plan):
+            write_as_gates(student.model, self.float_nodes(plan), {})  # So that recovery makes up for the difference.
         nodes.remove_unused(student.model.graph)
         return student
 

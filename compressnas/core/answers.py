@@ -94,9 +94,7 @@ def _of_text(kind: Ctc, runs: Runs, names: Names) -> Contrast | None:
     texts = [kind.text(run) for run in runs]
     if not (edits := edit_distance(*texts)):
         return None
-    alphabet = [*names.characters, " "]  # PaddleOCR's models have the space last, and do not list it.
-    alphabet.insert(kind.blank, "")
-    if len(alphabet) - runs[0][kind.outputs[0]].shape[kind.scores.axis] not in (0, 1):
+    if (alphabet := kind.symbols(names.characters, runs[0])) is None:
         return Contrast(edits, [" ".join(map(str, text)) for text in texts])
     return Contrast(
         edits, ["".join(alphabet[symbol] if symbol >= 0 else "\ufffd" for symbol in text) for text in texts]

@@ -10,10 +10,11 @@ import numpy as np
 from compressnas.core.answers import Backdrop, Contrast, Names, contrast
 from compressnas.core.model import LoadedModel
 from compressnas.graph.interface import Interface
-from compressnas.graph.runtime import Feed
+from compressnas.graph.runtime import Feed, Runner
 from compressnas.quality.judge import OutputQuality, Quality
-from compressnas.quality.reference import Rollout, Runner
+from compressnas.quality.reference import Rollout
 from compressnas.reporting import pictures
+from compressnas.samples.annotations.transcripts import alphabet
 from compressnas.samples.dataset import Samples
 from compressnas.samples.preprocess import class_numbers
 
@@ -47,7 +48,7 @@ def _names(loaded: LoadedModel, samples: Samples) -> Names:
     metadata = loaded.original.metadata_props
     stated = {number: name for name, number in class_numbers(metadata).items()}
     assumed = samples.class_names or map(repr, samples.vocabulary or "")
-    characters = metadata["character"].removesuffix("\n").split("\n") if "character" in metadata else ()
+    characters = samples.alphabet or alphabet(metadata, None) or ()
     return Names(stated or dict(enumerate(assumed)), characters)
 
 

@@ -7,12 +7,12 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from compressnas.core.goals import Goal
-from compressnas.devices.base import Device, Identity, Runner
+from compressnas.devices.base import Device, Identity
 from compressnas.devices.capabilities import Capabilities
 from compressnas.devices.opening import open_device
 from compressnas.devices.targets import TargetName
 from compressnas.errors import InputError
-from compressnas.graph.runtime import Feed, open_session
+from compressnas.graph.runtime import Feed, Runner, open_session
 from compressnas.latency import timing
 from compressnas.latency.profiling import measure_steps
 from compressnas.latency.table import Table, TableFile, read_table

@@ -46,6 +46,7 @@ class LoadedModel:
     feed: Feed  # What is timed.
     samples: "Samples | None"
     stated_kinds: Mapping[str, str] = field(default_factory=dict)
+    as_deployed: bool = False  # Its layers are then listed as the file runs them, for a prediction.
 
     @cached_property
     def key(self) -> str:
@@ -53,7 +54,7 @@ class LoadedModel:
 
     @cached_property
     def model(self) -> ir.Model:
-        return canonicalise(self.original, self.feed, self._sample_feeds, self.interface.states)
+        return canonicalise(self.original, self.feed, self._sample_feeds, self.interface.states, self.as_deployed)
 
     def _sample_feeds(self) -> Iterator[Feed]:
         if self.samples is not None:

@@ -1,5 +1,6 @@
 """A whole model's time by a table, in float or in a low precision."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from compressnas.core.model import LoadedModel
@@ -28,15 +29,23 @@ def _as_lowered(loaded: LoadedModel) -> list[tuple[Layer, Signature]]:
     ]
 
 
+def _listings(loaded: LoadedModel) -> Iterator[list[tuple[Layer, Signature]]]:
+    """The truest first. A table may have been measured on a lowered model as it is, or only on the canonical graph."""
+    deployed = replace(loaded, as_deployed=True)
+    if lowered := _as_lowered(deployed):
+        yield lowered
+    for version in (deployed, loaded):
+        yield [(layer, layer.signature()) for layer in version.layers]
+
+
 def predicted_ms(loaded: LoadedModel, predictor: Predictor) -> float:
-    lowered = _as_lowered(loaded)
-    times = [(layer, predictor.layer_ms(signature)) for layer, signature in lowered]
-    if not times or any(ms is None for _, ms in times):  # The table may have been measured on the model as it is.
-        plain = [(layer, predictor.layer_ms(layer.signature())) for layer in loaded.layers]
-        times = times if times and any(ms is None for _, ms in plain) else plain
-    if uncovered := [layer for layer, ms in times if ms is None]:
-        raise InputError(
-            f"The table does not cover {len(uncovered)} of the layers of {loaded.name}, such as "
-            f"'{uncovered[0].node.name}' ({uncovered[0].kind}); run `compressnas profile` on this model to extend it."
-        )
-    return sum(ms or 0 for _, ms in times)
+    uncovered: list[Layer] = []
+    for listing in _listings(loaded):
+        times = [(layer, predictor.layer_ms(signature)) for layer, signature in listing]
+        if not (lacking := [layer for layer, ms in times if ms is None]):
+            return sum(ms or 0 for _, ms in times)
+        uncovered = uncovered or lacking
+    raise InputError(
+        f"The table does not cover {len(uncovered)} of the layers of {loaded.name}, such as "
+        f"'{uncovered[0].node.name}' ({uncovered[0].kind}); run `compressnas profile` on this model to extend it."
+    )

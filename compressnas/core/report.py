@@ -27,6 +27,8 @@ def command_line(function: Callable[..., Any], arguments: Mapping[str, Any]) -> 
         if name in ("progress", "started") or value is parameter.default:
             continue
         parts = list(value) if isinstance(value, list | tuple) else [value]
+        if name == "labels" and not isinstance(value, str | os.PathLike):
+            return None
         if not all(isinstance(part, str | int | float | os.PathLike) for part in parts):
             return None
         repeated = name in ("shape", "outputs") and all(isinstance(part, str) for part in parts)

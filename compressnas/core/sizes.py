@@ -1,16 +1,15 @@
 """Feeds at other sizes of a model's dynamic axes, on which a replacement must work too."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
 from compressnas.graph.interface import Interface
-from compressnas.graph.runtime import RUNTIME_ERRORS, Feed
+from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Runner
 
 Axes = Sequence[tuple[str, int]]  # Axes of inputs that change together.
-Runner = Callable[[Feed], object]
 
 STRIDES = (1, 2, 4, 8, 16, 32, 64)
 MAX_GROWTH = 2  # In elements, of any feed but the smallest.

@@ -1,7 +1,7 @@
 """What every target offers. Devices return raw times; the statistics are in `latency`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, Self
@@ -14,10 +14,9 @@ from compressnas.devices.board import Board
 from compressnas.devices.capabilities import Capabilities
 from compressnas.errors import TargetError
 from compressnas.graph.nodes import ancestors
-from compressnas.graph.runtime import Feed, open_session
+from compressnas.graph.runtime import Feed, Runner, open_session
 from compressnas.graph.storage import from_bytes
 
-Runner = Callable[[Feed], list[np.ndarray]]
 Job = tuple[bytes, Feed]
 ShapeRanges = Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # Each input's least and greatest shape.
 

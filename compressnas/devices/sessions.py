@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 
 from compressnas.devices.agent import Slots
-from compressnas.devices.base import Device, Engine, Job, Kernel, Rounds, Runner, precision_of
+from compressnas.devices.base import Device, Engine, Job, Kernel, Rounds, precision_of
 from compressnas.devices.board import Board
 from compressnas.devices.remote import RemoteSessions
 from compressnas.errors import InputError, ModelRefused, TargetError, first_line
 from compressnas.graph.builder import Builder
-from compressnas.graph.runtime import RUNTIME_ERRORS, Feed
+from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Runner
 from compressnas.graph.storage import from_bytes
 
 PROFILED_SECONDS = 0.03

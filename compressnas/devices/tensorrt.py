@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from compressnas.devices.base import Device, Engine, Identity, Job, Kernel, Rounds, Runner, precision_of
+from compressnas.devices.base import Device, Engine, Identity, Job, Kernel, Rounds, precision_of
 from compressnas.devices.board import Board
 from compressnas.devices.capabilities import Capabilities, tensorrt_capabilities
 from compressnas.devices.dialect import Version, for_tensorrt
@@ -19,7 +19,7 @@ from compressnas.devices.targets import Target
 from compressnas.errors import InputError
 from compressnas.files import cache_folder, content_key
 from compressnas.graph.interface import interface
-from compressnas.graph.runtime import Feed
+from compressnas.graph.runtime import Feed, Runner
 from compressnas.graph.storage import from_bytes
 
 KEPT_ENGINES = 16

@@ -15,6 +15,7 @@ ELEMENTWISE |= {"LeakyRelu", "PRelu", "Elu", "Gelu", "Mish", "Softplus", "Swish"
 POINTS = np.linspace(-8, 8, 65)
 NEAR_RELU, SAME = 0.5, 1e-3  # The largest difference at any of the points.
 MAX_MEMBERS = 12
+SPELLING = "compressnas.stands_for"  # In a node's metadata: the operators of the activation that it replaced.
 _KNOWN = {
     "silu": POINTS / (1 + np.exp(-POINTS)),
     "gelu": POINTS * (1 + np.vectorize(math.erf)(POINTS / 2**0.5)) / 2,

@@ -24,8 +24,10 @@ from compressnas.graph.streaming import replace_cells
 from compressnas.graph.unit_axes import drop_unit_axes
 
 
-def canonicalise(original: ir.Model, feed: Feed, samples: Feeds = tuple, states: Collection[str] = ()) -> ir.Model:
-    """`samples` are read only to learn which way an If goes."""
+def canonicalise(
+    original: ir.Model, feed: Feed, samples: Feeds = tuple, states: Collection[str] = (), as_deployed: bool = False
+) -> ir.Model:
+    """`samples` are read only to learn which way an If goes. `as_deployed` keeps layers' work that nothing reads."""
     model = nodes.copy(original)
     model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input too.
     ir.passes.Sequential(
@@ -58,7 +60,8 @@ def canonicalise(original: ir.Model, feed: Feed, samples: Feeds = tuple, states:
             _square_before_slicing(node, seen)
     for node in list(model.graph):
         _sink_into_join(node)
-    narrow_to_read_positions(model, seen)
+    if not as_deployed:
+        narrow_to_read_positions(model, seen)
     nodes.remove_unused(model.graph)
     return model
 

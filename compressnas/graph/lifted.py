@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compressnas.graph import nodes
+from compressnas.graph.activations import SPELLING
 from compressnas.graph.nodes import attribute, constant, operator, sole_user, weight
 
 
@@ -14,6 +15,48 @@ def _bypass(node: ir.Node) -> None:
 
 def _zeros(node: ir.Node, shape: tuple[int, ...]) -> ir.Value:
     return nodes.add_constant(node.graph, np.zeros(shape, np.float32), f"{node.name}.float")
+
+
+def _respell(last: ir.Node) -> None:
+    """A gate that stands for an activation becomes a chain of the operators that spelled it."""
+    value = last.inputs[0]
+    *earlier, final = last.metadata_props[SPELLING].split()
+
+    def operands(op_type: str) -> list[ir.Value]:
+        one = [nodes.add_constant(last.graph, np.float32(1), last.name)]
+        return [value, *one] if op_type in ("Add", "Sub", "Mul", "Div", "Pow") else [value]
+
+    for op_type in earlier:
+        value = nodes.insert(last, op_type, operands(op_type))
+    nodes.become(last, final, operands(final))
+
+
+def _lift_stem(node: ir.Node, blocks: ir.Node) -> None:
+    outputs, inputs, *taps = node.inputs[1].shape
+    doubled = {name: [2 * size for size in attribute(node, name)] for name in ("strides", "pads")}
+    kernel = _zeros(node, (outputs, inputs // 4, *(2 * size for size in taps)))
+    nodes.become(node, "Conv", [blocks.inputs[0], kernel, *node.inputs[2:]], **doubled)
+
+
+def _is_int8_table(value: ir.Value) -> bool:
+    return np.ndim(constant(value)) == 2 and value.dtype == ir.DataType.INT8
+
+
+def _undo_rewriting(model: ir.Model) -> None:
+    """What int8 spells in another way, once the rounding is out of the way."""
+    for node in list(model.graph):
+        source = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
+        rows = source.inputs[0].producer() if operator(source) == "Cast" else None
+        if operator(node) == "Identity" and not node.outputs[0].is_graph_output():
+            node.outputs[0].replace_all_uses_with(node.inputs[0])
+        elif SPELLING in node.metadata_props:
+            _respell(node)
+        elif operator(node) == "Sum" and len(node.inputs) == 2:
+            node.op_type = "Add"
+        elif operator(node) == "Conv" and operator(source) == "SpaceToDepth" and source.name.startswith(node.name):
+            _lift_stem(node, source)
+        elif operator(node) == "Mul" and operator(rows) == "Gather" and _is_int8_table(rows.inputs[0]):
+            nodes.become(node, "Gather", [_zeros(node, tuple(rows.inputs[0].shape)), rows.inputs[1]])
 
 
 def _lift_int8(model: ir.Model) -> set[str]:
@@ -38,6 +81,7 @@ def _lift_int8(model: ir.Model) -> set[str]:
             node.op_type = "LSTM"
             node.domain = ""
             low.add(node.name)
+    _undo_rewriting(model)
     return low
 
 

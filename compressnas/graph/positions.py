@@ -30,9 +30,9 @@ def _serving(reader: ir.Node, rank: int, seen: Trace) -> list[ir.Node]:
     for node in reversed(reader.graph):
         value = node.outputs[0]
         users = value.consumers()
-        if users and found.keys() >= set(users) and not value.is_graph_output():
-            if len(seen.shape(value)) == rank and _keeps_positions_apart(node, rank):
-                found[node] = None
+        serves = users and found.keys() >= set(users) and not value.is_graph_output()
+        if serves and len(seen.shape(value)) == rank and _keeps_positions_apart(node, rank):
+            found[node] = None
     return list(found)[1:]
 
 
@@ -48,7 +48,11 @@ def narrow_to_read_positions(model: ir.Model, seen: Trace) -> None:
         narrowed = {node.outputs[0]: node.outputs[0] for node in serving}
         for node in reversed(serving):
             for place, value in enumerate(node.inputs[:1] if node.op_type == "MatMul" else node.inputs):
-                if value is not None and seen.shape(value)[axis:][:1] == (shape[axis],) and len(seen.shape(value)) >= -axis:
+                if (
+                    value is not None
+                    and seen.shape(value)[axis:][:1] == (shape[axis],)
+                    and len(seen.shape(value)) >= -axis
+                ):
                     if value not in narrowed:
                         narrowed[value] = nodes.insert(node, "Gather", [value, index.reshape(1)], axis=axis)
                     node.replace_input_with(place, narrowed[value])

@@ -1,6 +1,6 @@
 """Run a graph with ONNX Runtime on this machine, to learn its shapes and constants."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import onnxruntime as ort
 from compressnas.graph.nodes import constant, reads
 
 Feed = dict[str, np.ndarray]
+Runner = Callable[[Feed], list[np.ndarray]]
 
 SMALL = 256  # Elements.
 

@@ -17,6 +17,7 @@ WRITTEN = 2  # The term that counts the output's elements.
 VECTOR = 16  # The channels beyond a multiple of this take a slower path in many kernels, above all in int8.
 NEIGHBOURS = 60
 COST_ENTRIES = 8
+FEW_ENTRIES = 5
 NEAR, MISALIGNED = 1.0, 6.0  # Distances, in squared logarithms of the sizes.
 MAX_EXTRAPOLATION = 12  # In work, beyond the measured range of a kind. Further out, a layer is not covered.
 _SUBSETS = np.array(list(np.ndindex(*[2] * TERMS)), bool)
@@ -138,8 +139,23 @@ class Predictor:
         single = self._fused_ms((name,), precision) if count and len(fused) == 1 else None
         return None if single is None else single * int(count)
 
+    def _as_among_floats(self, signature: Signature) -> np.ndarray | None:
+        """A few entries of a float layer among low ones hide its fixed cost. They only say what the conversions add."""
+        precision, _, among = signature.precision.partition(" in ")
+        rows = self._rows.get((signature.kind, signature.precision), np.zeros(0))
+        if not among or not 0 < len(rows) < min(FEW_ENTRIES, len(self._rows.get((signature.kind, precision), ()))):
+            return None
+        nearest = rows[np.square(np.log(rows[:, 1:4] / signature[3:])).sum(1).argmin()]
+        plain = self.coefficients(signature._replace(precision=precision))
+        bare_ms = self.layer_ms(Signature(signature.kind, precision, *nearest[:4].astype(int).tolist()))
+        if plain is None or bare_ms is None:
+            return None
+        return plain + max(nearest[4] - bare_ms, 0) * np.eye(TERMS)[0]
+
     def _coefficients(self, signature: Signature) -> np.ndarray | None:
         """The coefficients of `terms` around a signature; None where the table does not cover it."""
+        if (borrowed := self._as_among_floats(signature)) is not None:
+            return borrowed
         found = self._fit(signature)
         operation, fused = _parts(signature.kind)
         if fused and (found is None or found[1] > NEAR):

@@ -24,6 +24,7 @@ class Precision(Lever):
 
     name = "precision"
     reshapes = False
+    lasting = 3.0  # Training wins back most of what the other levers are priced at, and none of this.
 
     def __init__(self, original: Original, hardware: Hardware) -> None:
         self.mode = hardware.precision or ""

@@ -4,7 +4,6 @@ The factors are the leading singular vectors in the metric of the inputs' covari
 every rank is a prefix of one factorisation.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 
@@ -75,6 +74,20 @@ def _windows(x: Tensor, axis: int, taps: int) -> Tensor:
     return F.pad(lines, (0, 0, taps // 2, (taps - 1) // 2)).unfold(1, taps, 1).mT.flatten(2).flatten(0, 1)
 
 
+class _Variances:
+    """Stands in for the moments of a vocabulary's gradients, whose covariance would not fit in memory."""
+
+    def __init__(self) -> None:
+        self._squares = torch.zeros(())
+
+    def add(self, rows: Tensor) -> None:
+        self._squares = self._squares + rows.square().sum(0)
+
+    def covariance(self) -> Tensor:
+        """The diagonal. The classes that the samples lack share as much weight as the others have."""
+        return self._squares + self._squares.mean() + 1e-30
+
+
 class Rank(Lever):
     """Each large layer is a choice: it stays whole, or the level is the width between its two factors."""
 
@@ -92,7 +105,7 @@ class Rank(Lever):
             shape, strides = layer.kernel.shape, attribute(layer.node, "strides", [1])
             rows, columns = shape[1] * prod(shape[2:3]), shape[0] * prod(shape[3:])
             usable = layer.node.op_type != "ConvTranspose" and layer.groups == 1 and len(shape) <= 4
-            if not usable or max(rows, columns) > MAX_SIDE or layer_work < MIN_SHARE * sum(work):
+            if not usable or rows > MAX_SIDE or layer_work < MIN_SHARE * sum(work):
                 continue
             break_even = rows * columns / (rows * (prod(strides[1:]) if prod(shape[3:]) > 1 else 1) + columns)
             step = max(hardware.width_steps.get("convolution" if layer.is_convolution else "matrix", 1), 4)
@@ -121,7 +134,7 @@ class Rank(Lever):
         return levels if number < 3 else np.where(factored, levels, 0)
 
     def forget(self) -> None:
-        self._moments: dict[int, tuple[Moments, Moments]] = defaultdict(lambda: (Moments(), Moments()))
+        self._moments: dict[int, tuple[Moments, Moments | _Variances]] = {}
         self._factors: dict[int, list[Tensor]] = {}
         self._energies: dict[int, np.ndarray] = {}
 
@@ -143,6 +156,8 @@ class Rank(Lever):
                 gradients = probe.rows(layer.node.outputs[0].name, layer.channel_axis)[1]
                 rows = values.flatten(0, 1)[relevant_rows(gradients, ROWS_PER_PROBE)]
                 slopes = thin(gradients.flatten(0, 1), ROWS_PER_PROBE)
+            if index not in self._moments:
+                self._moments[index] = Moments(), Moments() if slopes.shape[1] <= MAX_SIDE else _Variances()
             for moments, seen in zip(self._moments[index], (rows, slopes), strict=True):
                 moments.add(seen)
 
@@ -150,7 +165,7 @@ class Rank(Lever):
         findings = {}
         for index, (layer, choice) in enumerate(zip(self.layers, self.choices, strict=True)):
             matrix = torch.tensor(_matrix(layer.kernel))
-            covariance, metric = torch.eye(len(matrix)), torch.eye(matrix.shape[1])
+            covariance, metric = torch.eye(len(matrix)), torch.ones(matrix.shape[1])
             if index in self._moments:
                 covariance, metric = (moments.covariance() for moments in self._moments.pop(index))
                 matrix = matrix.to(covariance.device)
@@ -219,14 +234,25 @@ class Rank(Lever):
 def factorise(matrix: Tensor, covariance: Tensor, metric: Tensor, rank: int) -> tuple[Tensor, Tensor, np.ndarray]:
     """L and R whose leading parts minimise tr(EᵀCE·G) for E = matrix - L·R, at every rank up to the given one.
 
-    Also the relative energies of all components, the largest first.
+    Also the relative energies of all components, the largest first. G may be given as its diagonal.
     """
-    colour = torch.linalg.cholesky(metric.double() / metric.trace())
-    weighted = matrix @ colour.float()
-    energies, directions = torch.linalg.eigh(weighted.T @ (covariance / covariance.trace()) @ weighted)
-    directions = directions.flip(1)[:, :rank]
+    unit = covariance / covariance.trace()
+    colour = (
+        (metric / metric.sum()).sqrt() if metric.ndim == 1 else torch.linalg.cholesky(metric.double() / metric.trace())
+    )
+    weighted = matrix * colour if metric.ndim == 1 else matrix @ colour.float()
+    if len(matrix) < matrix.shape[1]:  # The smaller side has the same eigenvalues.
+        whitened = torch.linalg.cholesky(unit.double()).float().T @ weighted
+        energies, sources = torch.linalg.eigh(whitened @ whitened.T)
+        directions = F.normalize(whitened.T @ sources.flip(1)[:, :rank], dim=0, eps=1e-30)
+    else:
+        energies, directions = torch.linalg.eigh(weighted.T @ unit @ weighted)
+        directions = directions.flip(1)[:, :rank]
     left = weighted @ directions
-    right = torch.linalg.solve_triangular(colour.T, directions.double(), upper=True).T.float()
+    if metric.ndim == 1:
+        right = directions.T / colour
+    else:
+        right = torch.linalg.solve_triangular(colour.T, directions.double(), upper=True).T.float()
     # Equal variances in the middle suit int8, which has one scale for all its channels.
     spread = ((covariance @ left) * left).sum(0).clamp(min=0).sqrt()
     spread = (spread + 1e-3 * spread.max() + 1e-20) / covariance.diagonal().mean().sqrt()

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from compressnas.execution.network import Network
+from compressnas.graph.activations import smooth_activations
 from compressnas.graph.linear import linear
 from compressnas.graph.runtime import Feed
-from compressnas.precision.equalising import even_gains, links
+from compressnas.precision.equalising import Link, links
 from compressnas.precision.placement import activations, useful_ranges
 from compressnas.recovery.patches import as_rows
 from compressnas.recovery.probes import Moments, thin
@@ -18,6 +19,7 @@ from compressnas.recovery.probes import Moments, thin
 CALIBRATION_SAMPLES = 48
 MAX_ROUNDED_INPUTS = 4096
 DRAWS = 30_000
+_SLOPES = torch.linspace(1.59, 1.8, 22)
 _CLIPPED_SHARES = torch.linspace(0.7, 0, 15)
 
 
@@ -28,16 +30,27 @@ class Calibration:
     ranges: dict[str, tuple[float, float]]  # For each value, what loses least to rounding and clipping together.
     moments: dict[str, tuple[np.ndarray, np.ndarray]]  # For each layer, its input channels' mean and covariance.
     gains: dict[str, np.ndarray]  # That even out some values' channels. The ranges and moments already include them.
+    slopes: dict[str, float]  # For each input of a GELU, that of the sigmoid gate which stands in for it.
 
 
-def _gains(network: Network, feeds: Sequence[Feed]) -> dict[str, np.ndarray]:
-    names = {link.value for link in links(network.model)}.intersection(network.position)
+def _gains(network: Network, feeds: Sequence[Feed]) -> list[tuple[Link, np.ndarray]]:
+    found = [link for link in links(network.model) if all(value.name in network.position for value in link.values)]
+    names = {name for link in found for name in link.rounded}
     peaks: dict[str, list[torch.Tensor]] = defaultdict(list)
     for feed in feeds if names else ():
         values = network.run(feed, keep=names)
         for name in names:
-            peaks[name].append(values[name].abs().transpose(0, 1).flatten(1).amax(1))
-    return {name: even_gains(torch.stack(seen).amax(0).cpu().numpy()) for name, seen in peaks.items()}
+            peaks[name].append(values[name].abs().amax((0, *range(2, values[name].ndim))))
+    return [
+        (link, link.gains([torch.stack(peaks[name]).amax(0).cpu().numpy() for name in link.rounded])) for link in found
+    ]
+
+
+def _gate_slope(draws: torch.Tensor) -> float:
+    """The a for which x·sigmoid(ax) comes nearest to GELU on these inputs."""
+    x = thin(draws, DRAWS)
+    errors = (x * (_SLOPES[:, None] * x).sigmoid() - torch.nn.functional.gelu(x)).square().mean(1)
+    return float(_SLOPES[errors.argmin()])
 
 
 @torch.no_grad()
@@ -48,16 +61,16 @@ def calibrate(network: Network, feeds: Iterable[Feed]) -> Calibration:
     layers = [layer for layer in map(linear, network.model.graph) if layer and layer.node.op_type != "ConvTranspose"]
     names = {*rounded, *(layer.node.inputs[0].name for layer in layers)}
     moments = {layer.node.name: Moments() for layer in layers if layer.kernel.shape[1] <= MAX_ROUNDED_INPUTS}
-    by_value = {name: gains[link.value] for link in links(network.model) if link.value in gains for name in link.values}
+    by_value = {value.name: channel_gains for link, channel_gains in gains for value in link.values}
     useful = useful_ranges(network.model)
     random = torch.Generator().manual_seed(0)
     bounds: dict[str, list[torch.Tensor]] = defaultdict(list)
     draws: dict[str, list[torch.Tensor]] = defaultdict(list)
     for feed in feeds:
         values = network.run(feed, keep=names)
-        for name, channel_gains in by_value.items():
+        for name in names.intersection(by_value):
             x = values[name]
-            values[name] = x * x.new_tensor(channel_gains).view(-1, *[1] * (x.ndim - 2))
+            values[name] = x * x.new_tensor(by_value[name]).view(-1, *[1] * (x.ndim - 2))
         for name in sorted(names.intersection(values)):
             if not (isinstance(x := values[name], torch.Tensor) and x.is_floating_point() and x.numel()):
                 continue
@@ -71,7 +84,9 @@ def calibrate(network: Network, feeds: Iterable[Feed]) -> Calibration:
     ranges = {name: _best_range(torch.cat(bounds[name]), torch.cat(draws[name])) for name in bounds}
     gathered = {name: seen for name, seen in moments.items() if seen.count}
     by_layer = {name: (seen.mean[0].cpu().numpy(), seen.covariance().cpu().numpy()) for name, seen in gathered.items()}
-    return Calibration(ranges, by_layer, gains)
+    gelus = [found.source.name for found in smooth_activations(network.model) if found.name == "gelu"]
+    slopes = {name: _gate_slope(torch.cat(draws[name])) for name in gelus if name in draws}
+    return Calibration(ranges, by_layer, {link.name: channel_gains for link, channel_gains in gains}, slopes)
 
 
 def _sample_bounds(x: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
@@ -40,9 +41,9 @@ def _prepared(model: ir.Model, calibration: Calibration | None) -> tuple[ir.Mode
     """Copies to edit. Without a calibration, the ranges are made up, and the model is only good for timing."""
     model = nodes.copy(model)
     if calibration is None:
-        return model, Calibration(defaultdict(lambda: (0, 6)), {}, {})
+        return model, Calibration(defaultdict(lambda: (0, 6)), {}, {}, {})
     equalise(model, calibration.gains)
-    return model, Calibration(dict(calibration.ranges), dict(calibration.moments), {})
+    return model, replace(calibration, ranges=dict(calibration.ranges), moments=dict(calibration.moments))
 
 
 def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration | None, saturating: bool) -> bytes:
@@ -56,7 +57,7 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
         model = _at_opset(model, STATIC_OPSET)
     elif any(node.op_type == "MatMul" for node in dynamic()):
         model = _at_opset(model, DYNAMIC_OPSET)
-    write_as_gates(model, floats)
+    write_as_gates(model, floats, calibration.slopes)
     block_stems(model, floats, calibration)
     weights = Weights(calibration, saturating)
     chosen, products = static_nodes(model, floats), dynamic()

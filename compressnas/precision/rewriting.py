@@ -1,12 +1,12 @@
 """Spell parts of a float graph in the ways for which ONNX Runtime has its fastest kernels beside int8."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from compressnas.graph import nodes
-from compressnas.graph.activations import smooth_activations
+from compressnas.graph.activations import SPELLING, smooth_activations
 from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import attribute, operator
 from compressnas.graph.runtime import evaluate
@@ -17,16 +17,18 @@ COLOURS = 3
 PIXEL_CORRELATION = 0.9
 
 
-def write_as_gates(model: ir.Model, floats: Collection[str]) -> None:
+def write_as_gates(model: ir.Model, floats: Collection[str], slopes: Mapping[str, float]) -> None:
     """After a convolution, GELU and HardSwish become x times a gate, for which there are integer kernels."""
     for activation in smooth_activations(model):
         source, last = activation.source, activation.members[-1]
-        if source.producer().op_type != "Conv" or source.producer().name in floats:
+        convolved = source.producer().op_type == "Conv" and source.producer().name not in floats
+        if not convolved or activation.name not in ("gelu", "hardswish"):
             continue
+        last.metadata_props.setdefault(SPELLING, " ".join(node.op_type for node in activation.members))
         if activation.name == "gelu":
-            steeper = nodes.insert(last, "Mul", [source, np.array(GELU_SLOPE, np.float32)])
+            steeper = nodes.insert(last, "Mul", [source, np.array(slopes.get(source.name, GELU_SLOPE), np.float32)])
             nodes.become(last, "Mul", [source, nodes.insert(last, "Sigmoid", [steeper])])
-        elif activation.name == "hardswish":
+        else:
             nodes.become(last, "Mul", [source, nodes.insert(last, "HardSigmoid", [source], alpha=1 / 6)])
     nodes.remove_unused(model.graph)
 

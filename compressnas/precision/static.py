@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compressnas.graph import nodes
+from compressnas.graph.activations import SPELLING
 from compressnas.graph.linear import Linear
 from compressnas.graph.nodes import attribute, constant, operand, operator, sole_user
 from compressnas.precision.placement import MOVING, data_inputs
@@ -141,6 +142,7 @@ class _Unsigned(_Writer):
     def _hard_sigmoid(self, node: ir.Node) -> None:
         """As a sum whose grid ends where the function does, since only the sum has an integer kernel."""
         alpha, beta = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+        node.metadata_props[SPELLING] = node.op_type
         nodes.become(node, "Add", [node.inputs[0], nodes.add_constant(node.graph, np.float32(beta / alpha), node.name)])
         self.read(node, 1, self._calibrated(node.inputs[1]))
         self._write(node.outputs[0], Grid(1 / 255 / alpha), node.outputs[0], step=1 / 255)

@@ -56,6 +56,10 @@ class Head(ABC):
             return student.float().new_zeros(())
         return self._divergence(student.float(), teacher.float())
 
+    def by_scale(self, student: "Tensor", teacher: "Tensor", scales: np.ndarray) -> "Tensor":
+        """The divergence at each multiple of the student's class scores, which changes no answer."""
+        return self.divergence(student, teacher).expand(len(scales))
+
     def loss(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
         """What distillation minimises."""
         return self.divergence(student, teacher)
@@ -152,12 +156,29 @@ class ScoresHead(Head):
         each = (theirs.exp() * (theirs - ours)).sum(self.axis, keepdim=True)
         return 2 * (each * self._position_weights(teacher)).mean()
 
+    def by_scale(self, student: "Tensor", teacher: "Tensor", scales: np.ndarray) -> "Tensor":
+        if student.shape != teacher.shape:
+            return super().by_scale(student, teacher, scales)
+        ours, theirs = (
+            student.float().log_softmax(self.axis),
+            (teacher.float() / self.temperature).log_softmax(self.axis),
+        )
+        odds, weights = theirs.exp(), self._position_weights(teacher.float())
+        entropy, agreement = (-(odds * x).sum(self.axis, keepdim=True) for x in (theirs, ours))
+        curve = ours.new_empty(len(scales))
+        for index, scale in enumerate((scales / self.temperature).tolist()):
+            total = (scale * ours).exp_().sum(self.axis, keepdim=True).log()
+            curve[index] = 2 * ((scale * agreement + total - entropy) * weights).mean()
+        return curve
+
     def loss(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
         """With few samples of each class, matching probabilities teaches the student to forget the absent classes.
 
         So it matches all the scores instead, as far as the samples are too few.
         """
         trust = min(self.decisions_per_class / SAMPLES_PER_CLASS, 1)
+        if trust == 1:
+            return self.divergence(student, teacher)
         ours, theirs = (x.float() - x.float().mean(self.axis, keepdim=True) for x in (student, teacher))
         # At their best scale, or least squares would spend its steps on making the student less sure.
         scale = ((ours * theirs).sum() / (ours.square().sum() + 1e-12)).detach().clamp(0.5, 2)

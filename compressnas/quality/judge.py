@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from compressnas.errors import InputError
+from compressnas.graph.runtime import Runner
 from compressnas.quality.bounds import MEMBER_ALLOWANCE, Errors, lower_bound, single_part, unseen_share, upper_bound
 from compressnas.quality.decisions import TopChoices
 from compressnas.quality.kinds.base import Comparison, OutputKind, Tally
 from compressnas.quality.metric import CustomScore, Metric, Pair
 from compressnas.quality.randomness import RandomTally
-from compressnas.quality.reference import Reference, Rollout, Runner
+from compressnas.quality.reference import Reference, Rollout
 from compressnas.quality.tasks.base import LabelScore, Scored
 from compressnas.quality.tasks.catalogue import find_task
 from compressnas.samples.dataset import Samples

@@ -1,6 +1,6 @@
 """Run models over samples as they are deployed, and remember what the original gave."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
@@ -9,14 +9,12 @@ import onnx_ir as ir
 from compressnas.errors import InputError
 from compressnas.graph.interface import Interface
 from compressnas.graph.nodes import RANDOM, attribute, constant, operand
-from compressnas.graph.runtime import Feed, open_session
+from compressnas.graph.runtime import Feed, Runner, open_session
 from compressnas.quality.kinds.base import OutputKind
 from compressnas.quality.kinds.catalogue import decide_kinds
 from compressnas.quality.outputs import Context, Output, Outputs, as_array, copied_name
 from compressnas.quality.shortcut import shortcut_model
 from compressnas.samples.dataset import Batch, Samples
-
-Runner = Callable[[Feed], list[np.ndarray]]
 
 CACHED_BYTES = 200e6
 MAX_ROLLOUT = 4096

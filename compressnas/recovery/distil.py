@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from compressnas.execution.network import Values
+from compressnas.execution.network import Network, Values
 from compressnas.files import content_key
-from compressnas.graph.nodes import CONVOLUTIONS, operator, weight
+from compressnas.graph.nodes import CONVOLUTIONS, constant, operator, weight
 from compressnas.graph.storage import to_bytes
 from compressnas.quality.heads import SCALES
 from compressnas.recovery.refit import rescale_scores
@@ -38,6 +38,8 @@ CHECKS = 6
 HELD_OUT_BYTES = 300e6
 CPU_BATCH, GPU_BATCH = 32, 256  # At most.
 LEAST_GPU_BATCHES = 8  # In an epoch.
+POSITIONAL_KINDS = ("boxes", "ctc", "dense")
+LOOKUPS_PER_ROW = 20
 STRONG_VIEWS_FROM_EPOCHS = 50
 PASSES_PER_STEP = 3.5  # What a sample's training costs a CPU, in passes through the teacher.
 
@@ -70,10 +72,23 @@ def _features(student: Student, teacher: Teacher) -> dict[str, int]:
 
 
 def _batch_size(teacher: Teacher) -> int:
+    """On a CPU, steps are scarce. A sample with an answer at each of many positions is nearly a batch by itself."""
     if teacher.device.type == "cuda" and teacher.batches_freely:
         most = len(teacher.samples.fit) // LEAST_GPU_BATCHES
         return int(np.clip(most - most % CPU_BATCH, CPU_BATCH, GPU_BATCH))
+    if all(head.kind in POSITIONAL_KINDS for head in teacher.heads):
+        return int(np.clip(0.15 / teacher.seconds_per_sample, 2, CPU_BATCH))
     return int(np.clip(0.4 / teacher.seconds_per_sample, 8, CPU_BATCH))
+
+
+def _freeze_sparse_tables(network: Network, teacher: Teacher) -> None:
+    """The samples reach too few rows of a large vocabulary to teach it, and its update would be most of a step."""
+    for node in (step.node for step in network.steps if operator(step.node) == "Gather"):
+        table = constant(node.inputs[0])
+        if np.ndim(table) == 2 and table.dtype.kind == "f" and len(node.inputs[0].uses()) == 1:
+            lookups = len(teacher.samples.fit) * math.prod(teacher.seen.shape(node.inputs[1]))
+            if table.size > 1 and lookups < LOOKUPS_PER_ROW * len(table):
+                network.weight(node.inputs[0].name).requires_grad_(False)
 
 
 def _falling_rate(step: int, done: float) -> float:
@@ -90,6 +105,7 @@ class Distiller:
         self._augmenter = augmenter
         self._seed = seed
         self._network = teacher.executor(student.model)
+        _freeze_sparse_tables(self._network, teacher)
         self._reference = student.reference(teacher)
         self._features = _features(student, teacher)
         self.views: Views | None = None  # Unless it is set, `run` chooses by the time that it has.

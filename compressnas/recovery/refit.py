@@ -231,7 +231,9 @@ class Refit:
         """The middle of a factored layer has no gradient in the guide, and goes by the next layer."""
         later = dropwhile(lambda other: other is not aim, self._aims.values())
         known = (cursor.relevance.get(other.value.name) for other in islice(later, 2))
-        return next((found for found in known if found is not None and len(found) == rows and found.any()), torch.ones(rows))
+        return next(
+            (found for found in known if found is not None and len(found) == rows and found.any()), torch.ones(rows)
+        )
 
     def _fit(self, layer: Linear, aim: _Aim, waiting: list[_Cursor], samples: int) -> None:
         source, device = layer.node.inputs[0].name, self._teacher.device
@@ -242,7 +244,9 @@ class Refit:
         groups, unknowns, outputs = weights.shape
         known: dict[torch.Size, torch.Size] = {}
         shapes = [self._output_shape(layer, cursor.student, known) for cursor in waiting]
-        chances = [self._chances(aim, cursor, s.numel() // len(kernel)) for cursor, s in zip(waiting, shapes, strict=True)]
+        chances = [
+            self._chances(aim, cursor, s.numel() // len(kernel)) for cursor, s in zip(waiting, shapes, strict=True)
+        ]
         available = np.array([int(row_weights.count_nonzero()) for row_weights in chances])
         share = _row_count(samples, unknowns, groups * (unknowns + 4 * outputs)) / available.sum()
         counts = np.ceil(available * min(share, 1)).astype(int)

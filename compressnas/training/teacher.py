@@ -134,13 +134,7 @@ class Teacher:
 
     def by_scale(self, student: Values, teacher: Values, scales: np.ndarray = SCALES) -> torch.Tensor:
         """[head, scale]: the divergence at each multiple of the student's class scores, which changes no answer."""
-        curves = []
-        for head in self.heads:
-            ours, theirs = student[head.value], teacher[head.value]
-            if head.class_axis is None:
-                curves.append(head.divergence(ours, theirs).expand(len(scales)))
-            else:
-                curves.append(torch.stack([head.divergence(ours * scale, theirs) for scale in scales.tolist()]))
+        curves = [head.by_scale(student[head.value], teacher[head.value], scales) for head in self.heads]
         return torch.stack(curves).cpu()
 
 

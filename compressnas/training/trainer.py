@@ -111,7 +111,7 @@ class Trainer:
         self.stepper = self._fresh_stepper()
 
     def _fresh_stepper(self) -> Stepper:
-        optimiser = self._recipe.optimiser(list(self._network.parameters()))
+        optimiser = self._recipe.optimiser([weight for weight in self._network.parameters() if weight.requires_grad])
         return Stepper(self._network, self._loss, self._batches, optimiser, self._recipe.max_gradient_norm)
 
     def fit(

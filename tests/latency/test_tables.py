@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import PATTERNS
+from graphs import PATTERNS, Builder
 from scripted import IDENTITY, conv
 
 import compressnas
@@ -125,6 +125,22 @@ def test_a_file_in_a_low_precision_has_the_layers_of_its_plan(name, precision, n
     layers = plan_layers(loaded, ["width", "precision"], Table(identity=IDENTITY), precision)
     plan = _variant(layers.plans, number)
     lowered = load_model(onnx.load_from_string(layers.plans.skeleton(plan)), shapes=loaded.shapes)
+    assert sorted(signature for _, signature in _as_lowered(lowered)) == sorted(
+        signature for _, signature in layers.listing(plan)
+    )
+
+
+def test_a_file_has_the_layers_of_its_plan_though_int8_spells_them_anew():
+    b = Builder(opset=20)
+    x = b.Gelu(b.Conv(b.input("x", [1, 3, 16, 16]), b.weights(8, 3, 4, 4), strides=[2, 2], pads=[2] * 4))
+    x = b.HardSwish(b.conv(x, 8, 8, relu=False))
+    x = b.Mul(x, b.HardSigmoid(b.conv(b.GlobalAveragePool(x), 8, 8, k=1, relu=False)))
+    words = b.Gather(b.weights(5000, 64), b.ArgMax(b.head(x, 8), axis=1))
+    y = b.LayerNormalization(b.Add(words, b.dense(words, 64, 64)), np.ones(64, np.float32))
+    layers = plan_layers(load_model(b.model(y=y)), ["precision"], Table(identity=IDENTITY), "int8")
+    plan = layers.plans.everything.last
+    lowered = load_model(onnx.load_from_string(layers.plans.skeleton(plan)))
+    assert {"SpaceToDepth", "Sigmoid", "Sum"} <= {node.op_type for node in lowered.original.graph}
     assert sorted(signature for _, signature in _as_lowered(lowered)) == sorted(
         signature for _, signature in layers.listing(plan)
     )

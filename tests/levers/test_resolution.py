@@ -136,3 +136,27 @@ def test_a_detector_of_wide_images_is_padded_and_not_stretched():
     for image, centre in zip(images, centres, strict=True):
         boxes = confident_boxes(smaller.run(None, {"image": image[None]}))
         assert np.abs(boxes[:, :2].mean(0) - centre).max() < 7
+
+
+def frames(steps, pooled):
+    b = Builder()
+    x = b.conv(b.conv(b.input("x", ["batch", 6, steps], {"steps": 48}), 6, 8, dims=1, stride=2), 8, 8, dims=1)
+    y = b.head(x, 8) if pooled else b.Softmax(b.dense(b.Transpose(x, perm=[0, 2, 1]), 8, 5))
+    return b.model(y=y)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("steps", [48, "steps"])
+def test_a_signal_runs_on_fewer_steps_and_keeps_its_frames(steps, pooled, random):
+    def signals(count, length):
+        return np.sin(np.linspace(0, 2, length) + random.uniform(0, 6, (count, 6, 1))).astype(np.float32)
+
+    loaded, _, plans = planned(frames(steps, pooled), signals(16, 48), ["resolution"])
+    shapes = trace(plans.student(at_side(plans, 32), None).model, loaded.feed).shapes
+    assert (1, 8, 16) in shapes.values()
+    smaller = open_session(plans.skeleton(at_side(plans, 32)))
+    for length in [48] if steps == 48 else [1, 7, 48, 101]:
+        feed = {"x": signals(2, length)}
+        ours, theirs = smaller.run(None, feed)[0], loaded.run(feed)[0]
+        assert ours.shape == theirs.shape
+        assert length < 48 or np.median(np.abs(ours - theirs)) < 0.03

@@ -35,9 +35,11 @@ def test_each_unit_picked_is_the_best_next_one_and_the_set_is_near_the_best(seed
     assert explained(covariances, metrics, order[:4]) >= (1 - 1 / np.e) * optimum
 
 
-def test_factors_reach_the_least_weighted_error(random):
-    matrix, inputs, outputs = random.normal(size=(12, 10)), covariance(random, 12), covariance(random, 10)
-    left, right = (x.numpy() for x in factorise(*(torch.tensor(x).float() for x in (matrix, inputs, outputs)), 6)[:2])
+@pytest.mark.parametrize(("columns", "diagonal"), [(10, False), (20, False), (20, True)])
+def test_factors_reach_the_least_weighted_error(columns, diagonal, random):
+    matrix, inputs, given = random.normal(size=(12, columns)), covariance(random, 12), covariance(random, columns)
+    given, outputs = (given.diagonal().copy(), np.diag(given.diagonal())) if diagonal else (given, given)
+    left, right = (x.numpy() for x in factorise(*(torch.tensor(x).float() for x in (matrix, inputs, given)), 6)[:2])
     singular = np.linalg.svd(np.linalg.cholesky(inputs).T @ matrix @ np.linalg.cholesky(outputs))[1]
     for rank in (2, 6):
         error = matrix - left[:, :rank] @ right[:rank]

@@ -13,8 +13,9 @@ from compressnas.core.model import load_model
 from compressnas.execution.network import Network
 from compressnas.graph.nodes import operator
 from compressnas.graph.runtime import open_session, session_options
-from compressnas.graph.storage import from_bytes
+from compressnas.graph.storage import from_bytes, to_bytes
 from compressnas.precision.calibration import calibrate
+from compressnas.precision.equalising import equalise
 from compressnas.precision.lower import lowered
 from compressnas.precision.rounding import round_plainly, round_with_feedback, weight_steps
 
@@ -194,3 +195,17 @@ def test_pixels_do_not_overflow_a_saturating_processor(random):
     kernels = [value.const_value.numpy() for value in content.graph.initializers.values() if len(value.shape) == 4]
     assert [np.abs(kernel).max() for kernel in kernels] == [64]
     assert int8_error(model, calibration, feed) < 0.02
+
+
+def test_gains_pass_through_sums_and_gates_and_change_no_output(random):
+    b = Builder()
+    sizes = np.logspace(0, 2, 16, dtype=np.float32)
+    stream = b.Conv(b.input("x", ["batch", 4, 8, 8]), sizes[:, None, None, None] * b.weights(16, 4, 1, 1))
+    gate = b.Sigmoid(b.Conv(b.GlobalAveragePool(stream), b.weights(16, 16, 1, 1) / sizes[:, None, None]))
+    y = b.Conv(b.Add(stream, b.Mul(stream, gate)), b.weights(4, 16, 1, 1) / sizes[:, None, None])
+    loaded = load_model(b.model(y=y))
+    feed = {"x": random.normal(size=(32, 4, 8, 8)).astype(np.float32)}
+    calibration = calibrate(Network(loaded.model), [feed])
+    assert int8_error(loaded.model, calibration, feed) < 0.04
+    equalise(loaded.model, calibration.gains)
+    np.testing.assert_allclose(open_session(to_bytes(loaded.model)).run(None, feed)[0], loaded.run(feed)[0], atol=1e-4)

@@ -12,6 +12,7 @@ from compressnas.core.model import load_model
 from compressnas.graph.interface import Input, Interface
 from compressnas.training.augment import MILD, NOISE_COLUMNS, Augmenter, Views, _resampled
 from compressnas.training.optimiser import Soap
+from compressnas.training.sequences import time_axis
 from compressnas.training.teacher import Teacher
 
 
@@ -89,3 +90,30 @@ def test_views_are_used_only_where_the_model_still_finds_things_in_them(stride, 
     images = (places * glyph[:, :, None, :, None]).reshape(24, 1, 32, 32) + random.normal(0, 0.3, (24, 1, 32, 32))
     teacher = Teacher(load_model(b.model(y=b.Sigmoid(match)), images), torch.device("cpu"))
     assert Augmenter(teacher, 0).active == natural
+
+
+def test_a_mosaic_has_corners_of_four_images(view):
+    flat = torch.arange(40.0).view(-1, 1, 1, 1).expand(-1, 1, 16, 16)
+    corners = (flat - view(flat, Views(mosaic=1)))[3:, 0, ::15, ::15]
+    assert (corners == torch.tensor([[0, 1], [2, 3]])).all()
+
+
+@pytest.mark.parametrize(("order", "axis"), [((0, 1, 2), 1), ((0, 2, 1), 2)])
+def test_time_is_the_smooth_axis_on_which_all_places_are_alike(order, axis, random):
+    noise = random.normal(size=(32, 60, 40))
+    bands = sum(np.roll(noise, (step, band), (1, 2)) for step in range(4) for band in range(4)) + np.arange(40) / 4
+    assert time_axis(torch.tensor(bands).permute(order)) == axis
+    assert time_axis(torch.tensor(noise).permute(order)) is None
+
+
+def test_a_signal_is_shifted_masked_and_made_noisy(random):
+    b = Builder()
+    x = b.conv(b.input("x", ["batch", 4, 64]), 4, 8, dims=1)
+    signals = np.sin(np.arange(64) / 5 + random.uniform(0, 6.3, (200, 4, 1))).astype(np.float32)
+    augmenter = Augmenter(Teacher(load_model(b.model(y=b.head(x, 8)), signals), torch.device("cpu")), 0)
+    views = augmenter({"x": torch.tensor(signals)})["x"]
+    windows = F.pad(torch.tensor(signals), [8, 8], mode="reflect").unfold(2, 64, 1)  # [signal, 4, shift, 64]
+    errors, shifts = (windows - views[:, :, None]).square().mean((1, 3)).min(1)
+    flat = (views.diff(dim=2) == 0).sum((1, 2)) > 4
+    assert len(shifts.unique()) == 17 and 0.2 < (errors == 0).float().mean() < 0.5
+    assert flat.any() and ((errors > 0) & ~flat).any() and errors.max() < 0.3

@@ -1,12 +1,13 @@
 """Frames of class scores that are read as text, by dropping repeats and blanks (Graves et al., 2006)."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from compressnas.quality.bounds import single_part
-from compressnas.quality.heads import Head
+from compressnas.quality.heads import Head, ScoresHead
 from compressnas.quality.kinds.base import Comparison, OutputKind, Tally, TaskMetric
 from compressnas.quality.outputs import Context, Output, Outputs
 from compressnas.quality.scores import Scores
@@ -15,6 +16,7 @@ FEWEST_FRAMES, FEWEST_SYMBOLS = 8, 3
 LEAST_BLANK_SHARE = 0.25
 LONGEST_PEAK = 3  # Frames, on average. Labels of single frames, as of speech and silence, last far longer.
 CHARACTER_ACCURACY = "character accuracy"
+WORD_START = "\u2581"  # How SentencePiece spells a space.
 ONE_TEXT = "the original reads the same text, or none, in every sample"
 
 
@@ -91,11 +93,23 @@ class Ctc(OutputKind):
     def text(self, outputs: Outputs) -> np.ndarray:
         return _collapsed(self.scores.choices(outputs[self.outputs[0]]).ravel(), self.blank)
 
+    def symbols(self, alphabet: Sequence[str], outputs: Outputs) -> list[str] | None:
+        """The text of each class, if the alphabet fits. It may leave out the blank and, as PaddleOCR's do, a space."""
+        count = outputs[self.outputs[0]].shape[self.scores.axis]
+        symbols = [symbol.replace(WORD_START, " ") for symbol in alphabet]
+        if len(symbols) == count - 2:
+            symbols.append(" ")
+        if len(symbols) == count - 1:
+            symbols.insert(self.blank, "")
+        return symbols if len(symbols) == count else None
+
     def tally(self) -> Tally:
         return _TextTally(self)
 
     def head(self, matched: Output) -> Head:
-        return self.scores.head(matched, self.name)
+        head = self.scores.head(matched, self.name)
+        # Matching the scores of thousands of unseen characters would take the steps that the seen ones need.
+        return replace(head, decisions_per_class=np.inf) if isinstance(head, ScoresHead) else head
 
     def metric(self, label: np.ndarray) -> TaskMetric | None:
         return TaskMetric(CHARACTER_ACCURACY) if label.dtype.kind in "iu" and label.ndim == 2 else None

@@ -13,26 +13,10 @@ from compressnas.quality.tasks.base import AdditiveTask, Example, Task, check_sc
 from compressnas.samples.annotations.transcripts import ALPHABET_FILE
 
 LEAST_ACCURACY = 20
-WORD_START = "\u2581"  # How SentencePiece spells a space.
 NO_ALPHABET = (
     "Transcripts need the model's alphabet; list its symbols in order, one on each line, in its metadata entry "
     f"'character' or in a file {ALPHABET_FILE} beside the transcripts."
 )
-
-
-def _symbols(alphabet: Sequence[str], count: int, blank: int) -> list[str]:
-    """The text of each of `count` classes. A list may leave out the blank and, as PaddleOCR's do, a final space."""
-    symbols = [symbol.replace(WORD_START, " ") for symbol in alphabet]
-    if len(symbols) == count - 2:
-        symbols.append(" ")
-    if len(symbols) == count - 1:
-        symbols.insert(blank, "")
-    if len(symbols) != count:
-        raise InputError(
-            f"The alphabet has {len(alphabet)} symbols, but the model chooses among {count - 1} and a blank; "
-            "give the one that it was trained with."
-        )
-    return symbols
 
 
 def _characters(text: str) -> np.ndarray:
@@ -43,7 +27,12 @@ def _characters(text: str) -> np.ndarray:
 def recognition_task(kind: Ctc, examples: Sequence[Example], alphabet: Sequence[str] | None) -> Task:
     if alphabet is None:
         raise InputError(NO_ALPHABET)
-    symbols = _symbols(alphabet, examples[0][0][kind.outputs[0]].shape[kind.scores.axis], kind.blank)
+    if (symbols := kind.symbols(alphabet, examples[0][0])) is None:
+        count = examples[0][0][kind.outputs[0]].shape[kind.scores.axis]
+        raise InputError(
+            f"The alphabet has {len(alphabet)} symbols, but the model chooses among {count - 1} and a blank; "
+            "give the one that it was trained with."
+        )
     letters = "".join(symbol for symbol in symbols if not symbol.startswith(("<", "[")))  # Not <unk> or [PAD].
     cased = str.lower if letters.islower() else str.upper if letters.isupper() else str
 
