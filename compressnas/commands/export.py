@@ -29,7 +29,7 @@ def _in_low_precision(loaded: LoadedModel, measurer: Measurer, precision: str, f
     evidence = Evidence(loaded, floor, SECONDS)
     evidence.cover_classes()
     loaded.reference.supply_states()
-    lowering = Lowering(Teacher(loaded, compute_device("cpu")), evidence.covering, measurer.capabilities)
+    lowering = Lowering(Teacher(loaded, compute_device("cpu")), evidence.covering, measurer.capabilities, SECONDS)
     content = lowering(loaded.model, precision, set())
     unseen = lowering.unseen[: evidence.affordable(VERIFYING) if floor.needs_evidence else 0]
     verdict = evidence.verifier(measurer).verify(Submission(content, loaded.model, unseen=unseen), goals.Goal())

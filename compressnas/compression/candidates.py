@@ -53,7 +53,7 @@ class CandidateBuilder:
     ) -> None:
         self.teacher = teacher
         self.seed = seed
-        self.lowering = Lowering(teacher, evidence.covering, measurer.capabilities)
+        self.lowering = Lowering(teacher, evidence.covering, measurer.capabilities, clock.limit)
         self._evidence = evidence
         self._floor = floor
         self._measurer = measurer
@@ -61,6 +61,7 @@ class CandidateBuilder:
         affordable = int(JUDGING * clock.limit / teacher.seconds_per_sample)
         self._judged = teacher.samples.choose[: np.clip(affordable, FEWEST_JUDGED, MOST_JUDGED)]
         self.finishing_seconds = min(1, 0.02 * clock.limit) + 2 * len(self._judged) * teacher.seconds_per_sample
+        self.finishing_seconds += self.lowering.seconds
 
     @cached_property
     def _augmenter(self) -> Augmenter:

@@ -4,18 +4,27 @@ import numpy as np
 import onnx_ir as ir
 
 from compressnas.devices.capabilities import Capabilities
-from compressnas.precision.calibration import CALIBRATION_SAMPLES, calibrate
+from compressnas.precision.calibration import calibrate
 from compressnas.precision.lower import lowered
+from compressnas.precision.placement import static_nodes
 from compressnas.training.teacher import Teacher
+
+FEWEST_SAMPLES, MOST_SAMPLES = 16, 48  # To calibrate on, besides one of each class.
+PASSES = 2  # Through the teacher, for each sample. A thorough calibration takes twice as many.
+CALIBRATING, THOROUGH = 0.05, 0.3  # Shares of the time limit: for those samples, and the most for a thorough one.
 
 
 class Lowering:
     """Lowers models for one target. `samples` are those that it calibrates on, which show every class."""
 
-    def __init__(self, teacher: Teacher, covering: np.ndarray, capabilities: Capabilities) -> None:
+    def __init__(self, teacher: Teacher, covering: np.ndarray, capabilities: Capabilities, limit: float) -> None:
         self._teacher = teacher
         self._capabilities = capabilities
-        self.samples = np.array(list(dict.fromkeys([*teacher.samples.fit[:CALIBRATION_SAMPLES], *covering])))
+        each = PASSES * teacher.seconds_per_sample
+        count = int(np.clip(CALIBRATING * limit / each, FEWEST_SAMPLES, MOST_SAMPLES))
+        self.samples = np.array(list(dict.fromkeys([*teacher.samples.fit[:count], *covering])))
+        self.seconds = each * len(self.samples)  # A student is cheaper than the teacher, so this covers either kind.
+        self.thorough = 2 * self.seconds < THOROUGH * limit
 
     @property
     def unseen(self) -> np.ndarray:
@@ -26,7 +35,9 @@ class Lowering:
     def __call__(self, model: ir.Model, precision: str | None, floats: set[str]) -> bytes:
         calibration = None
         if precision == "int8":
+            convolves = any(node.op_type == "Conv" for node in static_nodes(model, floats))
             feeds = (batch.feed for batch in self._teacher.batches(self.samples))
-            calibration = calibrate(self._teacher.executor(model), feeds)
+            heads = self._teacher.heads if self.thorough and convolves else ()
+            calibration = calibrate(self._teacher.executor(model), feeds, heads)
         may_saturate = self._capabilities.saturates is not False
         return lowered(model, precision, floats, calibration, may_saturate, self._capabilities.int8_form == "symmetric")

@@ -74,6 +74,7 @@ class PlainInt8:
     def _lowered(self) -> bytes:
         lowering = copy(self._stages.builder.lowering)
         lowering.samples = self._calibrated
+        lowering.thorough = False
         return lowering(self._loaded.model, "int8", set())
 
     def _measured(self, content: bytes, verdict: Verdict) -> dict[str, Any]:

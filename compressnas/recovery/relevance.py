@@ -18,6 +18,15 @@ def projection(values: Values, heads: Sequence[Head], samples: int, random: Gene
     return total if isinstance(total, Tensor) and total.requires_grad else None
 
 
+def gradients_at(values: Values, names: Sequence[str], heads: Sequence[Head], random: Generator) -> dict[str, Tensor]:
+    """Those of one projection, up to a common factor, for the named values that it depends on."""
+    names = [name for name in names if getattr(values.get(name), "requires_grad", False)]
+    if not names or (total := projection(values, heads, 1, random)) is None:
+        return {}
+    gradients = torch.autograd.grad(total, [values[name] for name in names], allow_unused=True)
+    return {name: gradient for name, gradient in zip(names, gradients, strict=True) if gradient is not None}
+
+
 def relevance(gradient: Tensor, axis: int) -> Tensor:
     """For each position, with a mean of 1 in each sample. The first axis is taken for the sample."""
     sizes = torch.linalg.vector_norm(gradient.float(), dim=axis, keepdim=True)
@@ -42,13 +51,8 @@ def row_relevance(
     """For some values with their channel axes, the relevance of each row, where a gradient reaches them."""
     with torch.enable_grad():
         values = network.advance(dict(inputs), keep=axes)
-        names = [name for name in axes if getattr(values.get(name), "requires_grad", False)]
-        total = projection(values, heads, 1, random)
-        if total is None or not names:
-            return {}
-        gradients = torch.autograd.grad(total, [values[name] for name in names], allow_unused=True)
-    found = {name: relevance(g, axes[name]) for name, g in zip(names, gradients, strict=True) if g is not None}
-    return {name: weights.nan_to_num(0, 0, 0).flatten() for name, weights in found.items()}
+        gradients = gradients_at(values, list(axes), heads, random)
+    return {name: relevance(found, axes[name]).nan_to_num(0, 0, 0).flatten() for name, found in gradients.items()}
 
 
 def weighted_by_use(value: Tensor, axis: int) -> Tensor:

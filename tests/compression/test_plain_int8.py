@@ -48,7 +48,7 @@ class Target:
 
 def trial(pattern, target, limit=600, made=()):
     loaded, teacher, _ = pattern
-    builder = SimpleNamespace(teacher=teacher, lowering=Lowering(teacher, [], target.capabilities))
+    builder = SimpleNamespace(teacher=teacher, lowering=Lowering(teacher, [], target.capabilities, 600))
     stages = SimpleNamespace(measurer=target, clock=Clock(limit, False), builder=builder, original_ms=1, made=made)
     return PlainInt8(loaded, stages, Judge(loaded.reference, loaded.kinds))
 

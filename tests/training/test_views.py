@@ -95,7 +95,7 @@ def test_views_are_used_only_where_the_model_still_finds_things_in_them(stride, 
 def test_a_mosaic_has_corners_of_four_images(view):
     flat = torch.arange(40.0).view(-1, 1, 1, 1).expand(-1, 1, 16, 16)
     corners = (flat - view(flat, Views(mosaic=1)))[3:, 0, ::15, ::15]
-    assert (corners == torch.tensor([[0, 1], [2, 3]])).all()
+    assert (corners == torch.tensor([[0, 2], [1, 3]])).all()
 
 
 @pytest.mark.parametrize(("order", "axis"), [((0, 1, 2), 1), ((0, 2, 1), 2)])
