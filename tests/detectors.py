@@ -92,3 +92,19 @@ def anchor_free(dynamic=False, width=SIDE):
     first, last = b.Sub(points, before), b.Add(points, after)
     boxes = b.Concat(b.Div(b.Add(first, last), np.float32(2)), b.Sub(last, first), axis=1)
     return b.model(columns=b.Concat(b.Mul(boxes, strides), b.Sigmoid(scores), axis=1))
+
+
+def undecoded():
+    """Rows of offsets from their cells and logarithmic sizes, behind a stem of slices, as in YOLOX."""
+    b = Builder()
+    image, end = b.input("image", [1, 3, 128, 128]), ints(2**63 - 1)
+    halves = [b.Slice(image, ints(row), end, ints(2), ints(2)) for row in (0, 1)]
+    x = b.Concat(*(b.Slice(half, ints(column), end, ints(3), ints(2)) for column in (0, 1) for half in halves), axis=1)
+    x = b.Conv(x, np.full((8, 12, 2, 2), 1 / 48, np.float32) + 0.01 * b.weights(8, 12, 2, 2), strides=[2, 2])
+    levels = []
+    for bias in (-6, -30, -30):
+        x = b.Relu(b.Conv(x, np.full((8, 8, 2, 2), 1 / 32, np.float32), strides=[2, 2]))
+        boxes = b.Conv(x, 0.02 * b.weights(4, 8, 1, 1), np.float32([0.5, 0.5, -0.1, 0.9]))
+        scores = b.Sigmoid(b.Conv(x, np.full((3, 8, 1, 1), 1.5, np.float32), np.float32([bias, 0, -30])))
+        levels.append(b.Reshape(b.Concat(boxes, scores, axis=1), ints(1, 7, -1)))
+    return b.model(rows=b.Transpose(b.Concat(*levels, axis=2), perm=[0, 2, 1]))

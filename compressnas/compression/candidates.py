@@ -19,6 +19,7 @@ from compressnas.recovery.distil import Distiller
 from compressnas.recovery.refit import Refit
 from compressnas.recovery.student import Student
 from compressnas.training.augment import Augmenter
+from compressnas.training.compute import release_freed_memory
 from compressnas.training.teacher import Teacher
 
 FEWEST_JUDGED, MOST_JUDGED = 32, 512
@@ -77,17 +78,20 @@ class CandidateBuilder:
         return planner.plans.attempt(build, proposal.plan, "the refit")
 
     def refit(self, student: Student, seconds: float) -> None:
+        release_freed_memory()
         refit = Refit(student, self.teacher, self._augmenter, self.seed)
         with self._clock.stage("Refitting") as advance:
             refit.run(refit.affordable(seconds), advance)
 
     def distil(self, student: Student, seconds: float) -> None:
+        release_freed_memory()
         with self._clock.stage("Distilling") as advance:
             Distiller(student, self.teacher, self._augmenter, self.seed).run(seconds, advance)
 
     def finish(self, planner: Planner, proposal: Proposal, student: Student, calibrated_only: bool) -> Candidate:
         """A model that is `calibrated_only` owes nothing to the other samples of the fitting split."""
         start = time.monotonic()
+        release_freed_memory()
         plans = planner.plans
         samples = self.teacher.samples
         model = plans.finished(student)

@@ -53,7 +53,7 @@ class _Analysis:
         for probe in self._probes_for(levers, half):
             yield probe
             count += probe.samples
-            del probe
+            probe.tensors.clear()  # Or they would lie in memory beside the next batch's.
             spent = (time.monotonic() - start) / seconds
             self._advance((half + min(spent, 1)) / 2)
             if has_seen_enough(count, spent):

@@ -1,7 +1,7 @@
 """Which candidates are made for a goal, and how its time is shared among them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from compressnas.compression.candidates import Candidate
 from compressnas.compression.plan_search import searched
@@ -12,6 +12,7 @@ from compressnas.core.goals import Goal
 
 TRIALS, SEARCH = 0.2, 0.3  # Shares of the time that one goal has.
 MAX_TRIALS = 4
+LEVEL = 1.05
 GOOD_FIDELITY = 0.93  # At which a lower precision alone is the answer.
 FLAWLESS = 0.995  # At which no other candidate could do better, even if the samples cannot show it.
 BISECTIONS = 5
@@ -37,6 +38,12 @@ def _is_about_as_good(replacement: Candidate, candidate: Candidate) -> bool:
     return 1 - ours.fidelity <= TOLERATED_LOSS * (1 - theirs.fidelity) + TOLERATED_NOISE
 
 
+def _are_level(trials: Sequence[Candidate]) -> bool:
+    """Then the choice of plan matters less than the training that more trials would displace."""
+    divergences = [trial.quality.divergence for trial in trials]
+    return max(divergences) < LEVEL * min(divergences)
+
+
 class LatencyGoalRun:
     """Builds candidates for one latency goal and returns the best that meets the floor."""
 
@@ -59,7 +66,7 @@ class LatencyGoalRun:
     def _trials(self, proposals: list[Proposal], each: float, end: float, margin: float) -> list[Candidate]:
         stages, trials = self._stages, list[Candidate]()
         for proposal in proposals if len(proposals) > 1 else ():
-            if len(trials) >= 2 and stages.clock.elapsed >= end:
+            if len(trials) >= 2 and (stages.clock.elapsed >= end or _are_level(trials)):
                 break
             with stages.clock.stage("Timing on the target"):
                 proposal = stages.all_levers.planner.corrected(proposal, self._goal, attempts=2, margin=margin)

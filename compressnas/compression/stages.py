@@ -19,6 +19,7 @@ from compressnas.core.model import LoadedModel
 from compressnas.latency.predictor import Predictor
 from compressnas.levers.base import Findings
 from compressnas.recovery.student import Student
+from compressnas.training.compute import release_freed_memory
 
 PROFILING, ANALYSIS, TIMING = 0.06, 0.1, 0.025  # Shares of the time limit.
 PRECISION_ANALYSIS_SECONDS = 8
@@ -86,6 +87,7 @@ class Stages:
             if plans.choices:
                 with self.clock.stage("Scoring the levers") as advance:
                     findings = analyse(plans, builder.teacher, seconds, builder.seed, advance)
+                release_freed_memory()
         finally:
             samples.fit = fit
         timing_seconds = min(TIMING_SECONDS, TIMING * self.clock.limit)

@@ -18,16 +18,16 @@ from compressnas.graph.flow.unrolling import unroll_loops
 from compressnas.graph.folding import fold_constants, is_vector
 from compressnas.graph.linear import linear, producing_layer
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, constant, operand, operator, sole_user
-from compressnas.graph.positions import narrow_to_read_positions
 from compressnas.graph.runtime import Feed, Trace, trace
-from compressnas.graph.streaming import replace_cells
-from compressnas.graph.unit_axes import drop_unit_axes
+from compressnas.graph.shortcuts.positions import narrow_to_read_positions
+from compressnas.graph.shortcuts.streaming import replace_cells
+from compressnas.graph.shortcuts.unit_axes import drop_unit_axes
 
 
 def canonicalise(
     original: ir.Model, feed: Feed, samples: Feeds = tuple, states: Collection[str] = (), as_deployed: bool = False
 ) -> ir.Model:
-    """`samples` are read only to learn which way an If goes. `as_deployed` keeps layers' work that nothing reads."""
+    """`samples` are read only to learn which way an If goes. `as_deployed` keeps the work that nothing reads."""
     model = nodes.copy(original)
     model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input too.
     ir.passes.Sequential(

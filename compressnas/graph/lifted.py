@@ -38,25 +38,31 @@ def _lift_stem(node: ir.Node, blocks: ir.Node) -> None:
     nodes.become(node, "Conv", [blocks.inputs[0], kernel, *node.inputs[2:]], **doubled)
 
 
-def _is_int8_table(value: ir.Value) -> bool:
-    return np.ndim(constant(value)) == 2 and value.dtype == ir.DataType.INT8
+def _source(node: ir.Node, *op_types: str) -> ir.Node | None:
+    """The node that is reached through first inputs, if those on the way have these operators."""
+    for op_type in op_types:
+        node = node.inputs[0].producer()
+        if operator(node) != op_type:
+            return None
+    return node
 
 
 def _undo_rewriting(model: ir.Model) -> None:
     """What int8 spells in another way, once the rounding is out of the way."""
     for node in list(model.graph):
-        source = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
-        rows = source.inputs[0].producer() if operator(source) == "Cast" else None
-        if operator(node) == "Identity" and not node.outputs[0].is_graph_output():
+        kind = operator(node)
+        if kind == "Identity" and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(node.inputs[0])
         elif SPELLING in node.metadata_props:
             _respell(node)
-        elif operator(node) == "Sum" and len(node.inputs) == 2:
+        elif kind == "Sum" and len(node.inputs) == 2:
             node.op_type = "Add"
-        elif operator(node) == "Conv" and operator(source) == "SpaceToDepth" and source.name.startswith(node.name):
-            _lift_stem(node, source)
-        elif operator(node) == "Mul" and operator(rows) == "Gather" and _is_int8_table(rows.inputs[0]):
-            nodes.become(node, "Gather", [_zeros(node, tuple(rows.inputs[0].shape)), rows.inputs[1]])
+        elif kind == "Conv" and (blocks := _source(node, "SpaceToDepth")) and blocks.name.startswith(node.name):
+            _lift_stem(node, blocks)
+        elif kind == "Mul" and (rows := _source(node, "Cast", "Gather")):
+            table, picks = rows.inputs
+            if np.ndim(constant(table)) == 2 and table.dtype == ir.DataType.INT8:
+                nodes.become(node, "Gather", [_zeros(node, tuple(table.shape)), picks])
 
 
 def _lift_int8(model: ir.Model) -> set[str]:

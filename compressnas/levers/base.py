@@ -12,6 +12,7 @@ from compressnas.graph.interface import Interface
 from compressnas.graph.runtime import Feed, Trace
 from compressnas.latency.layers import Layer
 from compressnas.levers.effects import Effect
+from compressnas.quality.kinds.base import OutputKind
 from compressnas.recovery.probes import Probe, Watched
 from compressnas.recovery.student import Student
 from compressnas.training.teacher import Teacher
@@ -40,6 +41,9 @@ class Original(Protocol):
 
     @property
     def resized_feeds(self) -> Sequence[Feed]: ...
+
+    @property
+    def kinds(self) -> Mapping[str, OutputKind]: ...
 
 
 @dataclass(frozen=True)

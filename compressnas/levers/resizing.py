@@ -309,6 +309,10 @@ class DecoderResizer(Resizer):
 
     def apply(self, model: ir.Model, side: int) -> None:
         super().apply(model, side)
+        self._restore(model, side, np.array(self.side / (side + 0.01), self._original.feed[self._image].dtype))
+
+    def _restore(self, model: ir.Model, side: int, ratio: np.ndarray) -> None:
+        """Give the rows their number and their coordinates in the full image."""
         decoder = self._decoder
         if side not in self._crops:
             self._crops[side] = None if self.dynamic_axes else decoder.crop(self._inner_shapes(model, decoder.maps))
@@ -316,7 +320,6 @@ class DecoderResizer(Resizer):
             self._pad_maps(model, self._source(model))
         else:
             self._pad_rows(model, crop)
-        ratio = np.array(self.side / (side + 0.01), self._original.feed[self._image].dtype)
         by_name = nodes.by_name(model)
         for name, index in decoder.scaled_operands:
             node = by_name[name]

@@ -15,9 +15,11 @@ from compressnas.latency.layers import layers_of
 from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
 from compressnas.levers.effects import Rescale
 from compressnas.levers.map_units import convert, find_units
+from compressnas.levers.offset_resizing import OffsetResizer
 from compressnas.levers.resizing import POOLS, DecoderResizer, MapResizer, Resizer
 from compressnas.levers.running import divergences
 from compressnas.levers.time_resizing import TimeResizer, long_axes
+from compressnas.quality.kinds.boxes import Boxes
 from compressnas.recovery.student import Student
 from compressnas.training.augment import image_input
 from compressnas.training.teacher import Teacher
@@ -43,6 +45,9 @@ def _resizers(original: Original) -> Iterator[Resizer]:
         if decoding.applies:  # It may well run on a smaller image as it is, but with boxes in that image's pixels.
             yield decoding
             return
+        for kind in original.kinds.values():
+            if isinstance(kind, Boxes) and kind.layout.coding == "grid":
+                yield OffsetResizer(original, *image, kind.layout)
         yield Resizer(original, *image)
         yield MapResizer(original, *image)
     for axis in long_axes(original):

@@ -82,5 +82,5 @@ def part_sums_from_norms(model: ir.Model) -> None:
     """ONNX Runtime's CPU kernel for an Add with its LayerNormalization is slower than the two. It leaves Sum alone."""
     for node in model.graph:
         source = node.inputs[0].producer() if operator(node) == "LayerNormalization" else None
-        if operator(source) == "Add" and all(value.const_value is None for value in source.inputs):
+        if source and operator(source) == "Add" and all(value.const_value is None for value in source.inputs):
             source.op_type = "Sum"

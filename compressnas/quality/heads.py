@@ -140,6 +140,7 @@ class ScoresHead(Head):
     decisions_per_class: float  # In all the samples that are fitted on.
     common_class: int | None = None  # A blank or a background: positions where it wins count less.
     rare_share: float = 1.0  # Of the positions, where another class wins.
+    blank: int | None = None  # Set for frames that are read as text.
 
     @property
     def class_axis(self) -> int:

@@ -19,8 +19,8 @@ from compressnas.files import content_key
 from compressnas.graph.nodes import CONVOLUTIONS, constant, operator, weight
 from compressnas.graph.storage import to_bytes
 from compressnas.quality.heads import SCALES
-from compressnas.recovery.refit import rescale_scores
 from compressnas.recovery.relevance import weighted_by_use
+from compressnas.recovery.rescaling import rescale_scores
 from compressnas.recovery.student import Student
 from compressnas.training.augment import MILD, SCENES, STRONG, Augmenter, Views
 from compressnas.training.batches import Batches, FittingSamples

@@ -81,7 +81,7 @@ def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watch
             else:
                 states, slopes = (torch.stack(parts) for parts in zip(*pairs, strict=True))
                 tensors[item], axes[item] = (states, slopes), 1
-        del values, found, total, flat
+        del values, found, total, flat, gradients
         yield Probe(count, tensors, axes)
 
 

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from compressnas.execution.network import Network, Values
-from compressnas.graph.linear import Linear, linear, producing_layer
-from compressnas.graph.nodes import REARRANGING, RECURRENT, constant, operand, operator, sole_user
-from compressnas.quality.heads import SCALES
+from compressnas.graph.linear import Linear, linear
+from compressnas.graph.nodes import RECURRENT, constant, operand, operator, sole_user
 from compressnas.recovery.least_squares import Regression, solve
 from compressnas.recovery.patches import as_rows, kernel_to_matrix, matrix_to_kernel, patches
 from compressnas.recovery.refit_recurrent import refit_recurrent
 from compressnas.recovery.relevance import row_relevance, weighted_draw
+from compressnas.recovery.rescaling import RESCALING_SAMPLES, rescale_scores
 from compressnas.recovery.student import Student
 from compressnas.training.augment import Augmenter
 from compressnas.training.teacher import Teacher
@@ -35,9 +35,7 @@ MAX_SAMPLES = 4096
 VIEWS = 3  # Of each image, where time allows.
 SWEEPS = 3
 HELD_OUT_EVERY = 6
-RESCALING_SAMPLES = 48
 UNEVEN = 0.7  # Where a typical layer's rows are worth less than this share of their number, they are weighed.
-_SCALE_BLIND = ("ArgMax", "ArgMin", "Shape")
 
 
 @dataclass
@@ -269,36 +267,3 @@ class Refit:
         weights, bias = solve(problem, weights, torch.tensor(layer.bias, device=device).view(groups, 1, -1), SWEEPS)
         if weights.isfinite().all() and bias.isfinite().all():
             layer.write(matrix_to_kernel(weights, kernel.shape).cpu().numpy(), bias.flatten().cpu().numpy())
-
-
-def _private_layer(scores: ir.Value, teacher: Teacher) -> Linear | None:
-    """The layer that gives class scores, unless a change of their scale would reach anything but their reading."""
-    reached = [scores]
-    for value in reached:
-        for user in value.consumers():
-            if operator(user) in _SCALE_BLIND:
-                continue
-            if operator(user) not in (*REARRANGING, "Softmax", "LogSoftmax"):
-                return None
-            reached += user.outputs
-    other_heads = {head.value for head in teacher.heads if head.class_axis is None}
-    return None if any(value.name in other_heads for value in reached) else producing_layer(scores)
-
-
-@torch.no_grad()
-def rescale_scores(student: Student, teacher: Teacher) -> None:
-    """Least squares shrinks class scores, and a smaller image changes their scale. Restore their confidence."""
-    values = {value.name: value for node in student.model.graph for value in node.outputs}
-    scores = [None if head.class_axis is None else values[head.value] for head in teacher.heads]
-    layers = [None if value is None else _private_layer(value, teacher) for value in scores]
-    if not any(layers):
-        return
-    network = teacher.executor(student.model)
-    reference = student.reference(teacher)
-    # The choosing split, because on the samples that it was fitted to the student is surer than it will be.
-    batches = teacher.batches(teacher.samples.choose[:RESCALING_SAMPLES])
-    curves = sum(teacher.by_scale(network.run(batch.feed), reference.run(batch.feed)) for batch in batches)
-    for layer, curve in zip(layers, curves, strict=True):  # type: ignore[arg-type]
-        if layer is not None and curve.min() < 0.95 * curve[len(SCALES) // 2]:
-            scale = float(SCALES[curve.argmin()])
-            layer.write(layer.kernel * scale, layer.bias * scale)

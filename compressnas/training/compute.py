@@ -58,3 +58,9 @@ def reuse_freed_memory() -> None:
         # Before 2.35 it refuses more than 32 MiB. The trim threshold alone would freeze this one at its lowest.
         if any(libc.mallopt(_MMAP_THRESHOLD, size) for size in (64 << 20, 32 << 20)):
             libc.mallopt(_TRIM_THRESHOLD, 512 << 20)
+
+
+def release_freed_memory() -> None:
+    """Between two stages, since the blocks of one seldom suit the other."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -71,7 +71,7 @@ class Teacher:
             matched = [Output(value, [run[at] for run in runs]) for at, value in enumerate(self._matched)]
             self.heads = self._heads(outputs, matched, singles)
             activations = 4 * sum(prod(seen.shapes.get(name, ())) for name in self.network.position)
-            self.batch_size = int(np.clip(BATCH_BYTES * (self._baked or 1) // activations, 2, MAX_BATCH))
+            self.batch_size = int(np.clip(BATCH_BYTES * (self._baked or 1) // activations, 1, MAX_BATCH))
             self._choose_batching(singles, runs)
             batch = next(self.batches(samples.fit))
             self.seconds_per_sample = min(self._seconds(batch) for _ in range(2)) / len(batch.indices)

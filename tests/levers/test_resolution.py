@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from detectors import SIDE, anchor_free, anchored, squares, suppressing
+from detectors import SIDE, anchor_free, anchored, squares, suppressing, undecoded
 from graphs import Builder, ints
 from planning import analysed, planned
 
@@ -65,6 +65,18 @@ def test_a_detector_is_priced_by_its_boxes_and_refitted_at_its_inner_size(detect
     ours = teacher.executor(student.model).run(loaded.feed)
     theirs = student.reference(teacher).run(loaded.feed)
     assert teacher.divergence(ours, theirs).item() < 1e-4
+
+
+@pytest.mark.parametrize("side", [96, 64])
+def test_offsets_lead_from_the_smaller_maps_cells_to_the_boxes(side):
+    images, centres = squares(16, 128, 128)
+    loaded, _, plans = planned(undecoded(), images, ["resolution"])
+    layout, smaller = loaded.kinds["rows"].layout, open_session(plans.skeleton(at_side(plans, side)))
+    for image, centre in zip(images, centres, strict=True):
+        outputs = {"rows": smaller.run(None, {"image": image[None]})[0]}
+        corners = layout.corners(outputs, np.flatnonzero(layout.confidences(outputs).max(1) > 0.2))
+        assert np.abs(corners.reshape(-1, 2).mean(0) - centre).max() < 9
+        assert (corners[:, 3] - corners[:, 1]).mean() == pytest.approx(8 * np.exp(0.9) * 128 / side, rel=0.15)
 
 
 def unet(shape, resized_to_input):

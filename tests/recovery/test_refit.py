@@ -6,7 +6,8 @@ from graphs import Builder
 from planning import analysed, at_share, divergence, planned, prepared
 
 from compressnas.graph.linear import linear
-from compressnas.recovery.refit import Refit, rescale_scores
+from compressnas.recovery.refit import Refit
+from compressnas.recovery.rescaling import rescale_scores
 from compressnas.recovery.student import Student
 from compressnas.training.augment import Augmenter
 
@@ -42,3 +43,14 @@ def test_class_scores_are_rescaled_only_through_a_layer_that_nothing_else_reads(
     layer.write(0.6 * kernel, 0.6 * layer.bias)
     rescale_scores(student, teacher)
     np.testing.assert_allclose(layer.kernel, 0.6 * kernel if shared else kernel, rtol=0.03)
+
+
+def test_a_student_that_stays_blank_too_often_writes_as_much_as_its_teacher_again():
+    b = Builder()
+    scores = b.Add(b.MatMul(b.input("x", ["batch", 40, 8]), 3 * b.weights(8, 6)), np.float32([4, 0, 0, 0, 0, 0]))
+    loaded, teacher, _ = planned(b.model(text=b.Softmax(scores)), b.samples(400), [], outputs="ctc")
+    student = Student.of(loaded.model)
+    layer = linear(student.model.graph[0])
+    layer.write(layer.kernel, np.float32([5, 0, 0, 0, 0, 0]))
+    rescale_scores(student, teacher)
+    assert layer.bias == pytest.approx([4, 0, 0, 0, 0, 0], abs=0.4)

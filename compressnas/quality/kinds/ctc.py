@@ -109,7 +109,7 @@ class Ctc(OutputKind):
     def head(self, matched: Output) -> Head:
         head = self.scores.head(matched, self.name)
         # Matching the scores of thousands of unseen characters would take the steps that the seen ones need.
-        return replace(head, decisions_per_class=np.inf) if isinstance(head, ScoresHead) else head
+        return replace(head, decisions_per_class=np.inf, blank=self.blank) if isinstance(head, ScoresHead) else head
 
     def metric(self, label: np.ndarray) -> TaskMetric | None:
         return TaskMetric(CHARACTER_ACCURACY) if label.dtype.kind in "iu" and label.ndim == 2 else None
