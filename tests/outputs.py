@@ -62,7 +62,7 @@ def softmax(b, x):
 
 
 def linear(b, x):
-    return b.ReduceMean(b.Unsqueeze(x, ints(0)), ints(0), keepdims=0)
+    return b.ReduceMean(b.Concat(*[b.Unsqueeze(x, ints(0))] * 2, axis=0), ints(0), keepdims=0)
 
 
 def joined(b, x):

@@ -91,7 +91,9 @@ class LatencyGoalRun:
         if margin == 1 and (resumed := saved.load()):
             return self._recovered(resumed, saved, deadline, finalists)
         each = max(TRIALS * (deadline - start) / MAX_TRIALS, shortest)
-        trying = self._strategy == "greedy" and not stages.measurer.capabilities.slow_builds
+        # Any change makes some boxes come and go, which on few images drowns the differences between plans.
+        detects = planner.plans.loaded.detects
+        trying = self._strategy == "greedy" and not stages.measurer.capabilities.slow_builds and not detects
         with clock.stage("Selecting"):
             count = max(int(TRIALS * (deadline - start) / each + 0.5), 1) if trying else 1
             proposals = planner.proposals(goal, count) or [planner.cheapest]

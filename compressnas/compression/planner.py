@@ -62,7 +62,8 @@ class Planner:
     def damage(self, tilt: Mapping[str, float]) -> Measure:
         table = self._damage.copy()
         for lever in self.plans.levers:
-            table[self.plans.span(lever.name)] *= lever.lasting * tilt.get(lever.name, 1)
+            lasting = lever.lasting_in_detectors if self.plans.loaded.detects else None
+            table[self.plans.span(lever.name)] *= (lasting or lever.lasting) * tilt.get(lever.name, 1)
         return Summed(lambda plans: table[np.arange(len(table)), plans] * self.plans.matters(plans), self.plans.reach)
 
     def estimate(self, plan: Plan) -> float:

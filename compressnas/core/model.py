@@ -93,6 +93,10 @@ class LoadedModel:
         """What each output means: as stated by the user, else by the model's metadata, else as detected."""
         return self.reference.kinds(self.feed, self.stated_kinds)
 
+    @property
+    def detects(self) -> bool:
+        return any(kind.name == "boxes" for kind in self.kinds.values())
+
     @cached_property
     def resized_feeds(self) -> list[Feed]:
         """Those that the guard turns away are left out: the canonical graph need not run on them."""

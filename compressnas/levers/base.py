@@ -75,7 +75,8 @@ class Lever:
 
     name: ClassVar[str]
     variants: ClassVar[int] = 0  # How many more models must be timed for a table to cover its choices.
-    lasting: ClassVar[float] = 1.0  # The share of its priced damage that recovery leaves, beside other levers'.
+    lasting: ClassVar[float] = 1.0  # How much of its priced damage recovery leaves, beside other levers'.
+    lasting_in_detectors: ClassVar[float | None] = None  # If it differs: few images teach a detector little.
     coarse: ClassVar[bool] = False  # One choice can overshoot a goal by far, so such a plan must win a trial.
     learns: ClassVar[bool] = False  # It has `observe` and `conclude`.
     priced_by_running: ClassVar[bool] = False  # Its changes are too large for probes.

@@ -25,6 +25,7 @@ class Precision(Lever):
     name = "precision"
     reshapes = False
     lasting = 3.0  # Training wins back most of what the other levers are priced at, and none of this.
+    lasting_in_detectors = 1.0
 
     def __init__(self, original: Original, hardware: Hardware) -> None:
         self.mode = hardware.precision or ""

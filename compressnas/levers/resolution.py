@@ -60,6 +60,7 @@ class Resolution(Lever):
     name = "resolution"
     variants = 4
     priced_by_running = True
+    lasting_in_detectors = 0.5  # Its price is measured, where the other levers end up at twice theirs.
 
     def __init__(self, original: Original, hardware: Hardware) -> None:
         self._original = original
@@ -117,7 +118,7 @@ class Resolution(Lever):
         models = [nodes.copy(self._original.model) for _ in self._levels]
         for model, side in zip(models, self._levels, strict=True):
             self._resize(model, side, findings)
-        return [np.append(0, divergences(models, teacher, seconds))]
+        return [np.append(0, divergences(models, list(self._levels), teacher, seconds))]
 
     def _resize(self, model: ir.Model, side: int, findings: Findings | None) -> None:
         values = {value.name: value for node in model.graph for value in node.outputs}

@@ -1,7 +1,7 @@
 """Price whole models by running them on the samples, in the unit that probes price the other levers in."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +23,8 @@ from compressnas.training.teacher import Teacher
 FEWEST_SAMPLES, MIN_SAMPLES, MAX_SAMPLES = 4, 16, 512
 OVERRUN = 1.5
 UNUSABLE = 1e9
+FITTED_SIZES = 4
+LEAST_POWER = 1.0  # Of the shrinkage. A smaller image never finds more.
 NOISES = (0.02, 0.06, 0.15)  # Shares of each weight.
 
 
@@ -106,7 +108,19 @@ def _by_detections(models: Sequence[ir.Model], boxes: Boxes, teacher: Teacher, s
     return np.interp(lost[len(noisy) :], known, totals / count / known) * lost[len(noisy) :]
 
 
-def divergences(models: Sequence[ir.Model], teacher: Teacher, seconds: float) -> np.ndarray:
-    """Each model's from the original, as a mean over the samples that there was time for."""
+def _along_power_law(sizes: np.ndarray, price: Callable[[Sequence[int]], np.ndarray]) -> np.ndarray:
+    """Few images tell neighbouring sizes apart badly. So a few sizes get the time, and a curve through them counts."""
+    picks = np.unique(np.linspace(0, len(sizes) - 1, FITTED_SIZES).round().astype(int)).tolist()
+    logarithms, places = np.log(price(picks) + 1e-9), -np.log(sizes)
+    slope = max(np.polyfit(places[picks], logarithms, 1)[0], LEAST_POWER) if len(picks) > 1 else 0
+    return np.exp(logarithms.mean() + slope * (places - places[picks].mean()))
+
+
+def divergences(models: Sequence[ir.Model], sizes: Sequence[int], teacher: Teacher, seconds: float) -> np.ndarray:
+    """Those of models of falling sizes from the original, as means over the samples that there was time for."""
     boxes = next((kind for kind in teacher.kinds.values() if isinstance(kind, Boxes)), None)
-    return _by_heads(models, teacher, seconds) if boxes is None else _by_detections(models, boxes, teacher, seconds)
+    if boxes is None:
+        return _by_heads(models, teacher, seconds)
+    return _along_power_law(
+        np.array(sizes), lambda picks: _by_detections([models[pick] for pick in picks], boxes, teacher, seconds)
+    )

@@ -1,6 +1,5 @@
 """Lower a float model to int8."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from compressnas.precision.dynamic import has_dynamic_form, store_tables, write_
 from compressnas.precision.equalising import equalise
 from compressnas.precision.placement import learned_layers, static_nodes
 from compressnas.precision.rewriting import block_stems, part_sums_from_norms, write_as_gates
-from compressnas.precision.static import write_symmetric, write_unsigned
+from compressnas.precision.static import calibrated_nodes, write_symmetric, write_unsigned
 from compressnas.precision.weights import Weights
 
 STATIC_OPSET, DYNAMIC_OPSET = 13, 11  # For a step per channel, and for DynamicQuantizeLinear.
@@ -28,9 +27,8 @@ def _at_opset(model: ir.Model, opset: int) -> ir.Model:
     upgraded = from_proto(onnx.version_converter.convert_version(to_proto(model), opset))
     upgraded.ir_version = max(upgraded.ir_version, 7 if opset >= STATIC_OPSET else 6)
     # The converter turns attributes into Constant nodes, and infers the outputs' shapes anew.
-    ir.passes.Sequential(LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0), NameFixPass())(
-        upgraded
-    )
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(upgraded)
+    NameFixPass()(upgraded)
     for ours, theirs in zip(upgraded.graph.outputs, model.graph.outputs, strict=True):
         ours.shape = theirs.shape
     upgraded.metadata_props.update(model.metadata_props)
@@ -41,7 +39,8 @@ def _prepared(model: ir.Model, calibration: Calibration | None) -> tuple[ir.Mode
     """Copies to edit. Without a calibration, the ranges are made up, and the model is only good for timing."""
     model = nodes.copy(model)
     if calibration is None:
-        return model, Calibration(defaultdict(lambda: (0, 6)), {}, {}, {})
+        names = [value.name for node in model.graph for value in (*nodes.reads(node), *node.outputs)]
+        return model, Calibration(dict.fromkeys(names, (0, 6)), {}, {}, {})
     equalise(model, calibration.gains)
     return model, replace(calibration, ranges=dict(calibration.ranges), moments=dict(calibration.moments))
 
@@ -60,7 +59,7 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
     write_as_gates(model, floats, calibration.slopes)
     block_stems(model, floats, calibration)
     weights = Weights(calibration, saturating)
-    chosen, products = static_nodes(model, floats), dynamic()
+    chosen, products = calibrated_nodes(model, floats, calibration.ranges), dynamic()
     write_unsigned(model, chosen, calibration.ranges, weights)
     write_dynamic(products, weights)
     store_tables(model)
@@ -70,12 +69,11 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
 
 
 def to_symmetric_int8(model: ir.Model, floats: Collection[str], calibration: Calibration | None) -> bytes:
-    for_timing = calibration is None
     model, calibration = _prepared(model, calibration)
 
     def layers() -> list[ir.Node]:
         able = [node for node in learned_layers(model) if linear(node) and node.op_type != "ConvTranspose"]
-        return [n for n in able if n.name not in floats and (for_timing or n.inputs[0].name in calibration.ranges)]
+        return [node for node in able if node.name not in floats and node.inputs[0].name in calibration.ranges]
 
     if layers():
         model = _at_opset(model, STATIC_OPSET)

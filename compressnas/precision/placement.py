@@ -73,7 +73,9 @@ def activations(model: ir.Model) -> list[str]:
     layers = list(filter(_has_integer_form, learned_layers(model)))
     feeding = nodes.ancestors(node.inputs[0] for node in layers)
     smooth = smooth_activations(model)
-    inner = {node for activation in smooth if activation.name for node in activation.members}
+    # These become x times a gate, whose range is known.
+    gated = [found for found in smooth if found.name and found.source.producer().op_type == "Conv"]
+    inner = {node for activation in gated for node in activation.members}
     able = [*layers, *(node for node in model.graph if node in feeding and _may_follow(node) and node not in inner)]
     values = [value for node in able for value in (*data_inputs(node), *node.outputs)]
     values += [value for activation in smooth for value in (activation.source, activation.result)]

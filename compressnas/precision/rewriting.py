@@ -62,7 +62,7 @@ def block_stems(model: ir.Model, floats: Collection[str], calibration: Calibrati
     """A stem whose window moves by whole 2×2 blocks reads those as 12 channels, which is twice as fast as 3."""
     for layer in filter(None, map(linear, list(model.graph))):
         node = layer.node
-        if node.name in floats or not _works_on_blocks(model, layer):
+        if node.name in floats or node.inputs[0].name not in calibration.ranges or not _works_on_blocks(model, layer):
             continue
         image, kernel = node.inputs[0], layer.kernel
         outputs, _, height, width = kernel.shape

@@ -1,6 +1,6 @@
 """int8 with ranges that are fixed beforehand, written as QuantizeLinear and DequantizeLinear around the nodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,7 +11,7 @@ from compressnas.graph import nodes
 from compressnas.graph.activations import SPELLING
 from compressnas.graph.linear import Linear
 from compressnas.graph.nodes import attribute, constant, operand, operator, sole_user
-from compressnas.precision.placement import MOVING, data_inputs
+from compressnas.precision.placement import MOVING, data_inputs, static_nodes
 from compressnas.precision.weights import Weights
 
 Ranges = Mapping[str, tuple[float, float]]
@@ -177,6 +177,23 @@ class _Unsigned(_Writer):
                 return
         if node.op_type != "Gemm" or self._chosen.intersection(value.consumers()):  # Gemm can give floats.
             self._write(value, self._grid(node, value), value)
+
+
+def calibrated_nodes(model: ir.Model, floats: Collection[str], ranges: Ranges) -> list[ir.Node]:
+    """The static nodes, less those that need a range which calibration never saw, as behind a suppression."""
+    while True:
+        chosen = static_nodes(model, floats)
+        rounded = {value for node in chosen for value in node.outputs}
+        lacking = []
+        for node in chosen:
+            needed = [value for value in data_inputs(node) if value not in rounded and value.const_value is None]
+            if node.op_type not in (*MOVING, "Sigmoid", "HardSigmoid") and not _factor(node):
+                needed += node.outputs
+            if any(value.name not in ranges for value in needed):
+                lacking.append(node.name)
+        if not lacking:
+            return chosen
+        floats = {*floats, *lacking}
 
 
 def write_unsigned(model: ir.Model, chosen: Sequence[ir.Node], ranges: Ranges, weights: Weights) -> None:

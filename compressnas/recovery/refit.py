@@ -18,7 +18,7 @@ from torch import Tensor
 
 from compressnas.execution.network import Network, Values
 from compressnas.graph.linear import Linear, linear
-from compressnas.graph.nodes import RECURRENT, constant, operand, operator, sole_user
+from compressnas.graph.nodes import RECURRENT, constant, operand, operator, sole_user, weight
 from compressnas.recovery.least_squares import Regression, solve
 from compressnas.recovery.patches import as_rows, kernel_to_matrix, matrix_to_kernel, patches
 from compressnas.recovery.refit_recurrent import refit_recurrent
@@ -194,7 +194,8 @@ class Refit:
         """How many batches may wait at each of the teacher's steps, and at all later ones."""
         values = self._guide.start(next(self._teacher.batches(self._teacher.samples.fit, size)).feed)
         held = []
-        for index in range(len(self._guide.steps)):
+        layers = [index for index, step in enumerate(self._guide.steps) if weight(step.node) is not None]
+        for index in range(max(layers, default=0) + 1):  # Nothing waits in a detector's decoder, whose rows are large.
             self._guide.advance(values, index, index + 1)
             held.append(sum(getattr(value, "nbytes", 0) for value in values.values()))
             for name in self._student.side_values:

@@ -71,7 +71,7 @@ def test_export_answers_to_the_same_verifier(command):
 def test_export_calibrates_on_the_states_that_the_model_reaches(monkeypatch):
     proto, builder = PATTERNS["stateful_lstm"]()
     feeds = []
-    monkeypatch.setattr("compressnas.compression.lowering.calibrate", lambda network, given: feeds.extend(given))
+    monkeypatch.setattr("compressnas.compression.lowering.calibrate", lambda _, given, heads: feeds.extend(given))
     compressnas.export(proto, precision="int8", data=builder.samples(24)["frames"], min_fidelity=0)
     assert any(feed["a"].any() for feed in feeds)
 

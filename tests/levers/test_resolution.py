@@ -59,7 +59,7 @@ def test_a_detector_is_priced_by_its_boxes_and_refitted_at_its_inner_size(detect
     _, loaded, teacher, plans = detector
     findings = analysed(plans, teacher)
     assert not plans.dropped
-    assert 0 < findings["damage"][0, 1] <= findings["damage"][0, -1] < 1e6
+    assert (np.diff(findings["damage"][0]) > 0).all() and findings["damage"].max() < 1e6
     student = plans.student(at_side(plans, 40), findings)
     Refit(student, teacher, Augmenter(teacher, 0), 0).run(16)
     ours = teacher.executor(student.model).run(loaded.feed)

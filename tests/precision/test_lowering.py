@@ -18,6 +18,7 @@ from compressnas.precision.calibration import calibrate
 from compressnas.precision.equalising import equalise
 from compressnas.precision.lower import lowered
 from compressnas.precision.rounding import round_plainly, round_with_feedback, weight_steps
+from compressnas.quality.heads import ValuesHead
 
 
 def int8_error(model, calibration, feed, saturating=True):
@@ -209,3 +210,32 @@ def test_gains_pass_through_sums_and_gates_and_change_no_output(random):
     assert int8_error(loaded.model, calibration, feed) < 0.04
     equalise(loaded.model, calibration.gains)
     np.testing.assert_allclose(open_session(to_bytes(loaded.model)).run(None, feed)[0], loaded.run(feed)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_an_activation_may_follow_a_sum(name, random):
+    b = Builder()
+    x = SPELLINGS[name](b, b.conv(b.input("x", ["batch", 4, 8, 8]), 4, 8, relu=False))
+    x = SPELLINGS[name](b, b.Add(x, b.conv(x, 8, 8, relu=False)))
+    model = load_model(b.model(y=b.conv(x, 8, 4, relu=False))).model
+    feed = {"x": random.normal(size=(32, 4, 8, 8)).astype(np.float32)}
+    assert int8_error(model, calibrate(Network(model), [feed]), feed) < 0.06
+
+
+def test_layers_that_calibration_never_ran_stay_in_float(tmp_path):
+    b = Builder()
+    first = b.conv(b.input("x", [1, 4, 8, 8]), 4, 8, relu=False)
+    loaded = load_model(b.model(y=b.conv(b.Relu(first), 8, 4)))
+    content = lowered(loaded.model, "int8", set(), calibrate(Network(loaded.model, [first]), [loaded.feed]))
+    assert kernels_of(content, tmp_path).count("QLinearConv") == 1
+
+
+def test_a_range_leaves_out_peaks_that_no_output_depends_on(random):
+    b = Builder()
+    gains = np.float32([1, 1, 1, 1e-4]).reshape(1, 4, 1, 1)
+    inner = b.Conv(b.input("x", ["batch", 4, 8, 8]), np.diag(np.float32([4, 4, 4, 40]))[:, :, None, None])
+    model = load_model(b.model(y=b.Conv(b.Mul(inner, b.Sigmoid(inner)), gains * b.weights(3, 4, 1, 1)))).model
+    feed = {"x": random.uniform(size=(32, 4, 8, 8)).astype(np.float32)}
+    plain, probed = (calibrate(Network(model), [feed], heads) for heads in ((), [ValuesHead("y", "", np.ones(1))]))
+    assert plain.ranges[inner][1] > 36 and probed.ranges[inner][1] < 18
+    assert int8_error(model, probed, feed) < 0.7 * int8_error(model, plain, feed)
