@@ -146,6 +146,8 @@ def quality_goal_candidates(stages: Stages, deadline: float) -> list[Candidate]:
         speedup = min(math.sqrt(low * high), 1.5 * low)
         if not promising and candidate.quality.fidelity >= FLAWLESS:
             return []  # The samples are too few, and a slower model would not change that.
+        if stages.clock.elapsed + stages.builder.finishing_seconds > deadline:
+            return promising
     # Full recovery may bring the nearest failure within the floor.
     recovered = stages.distilled((nearest_failure or promising[-1]).proposal, deadline)
     if recovered.promising:
