@@ -1,4 +1,4 @@
-"""Precision: int8 or fp16 through ONNX Runtime's own tools, with layers left in float where that pays.
+"""Precision: int8 or fp16, with layers left in float where that pays.
 
 It is applied last, to the recovered model, because its ranges come from the final weights.
 """
@@ -16,7 +16,7 @@ from compressnas.levers.effects import Retype
 from compressnas.precision.placement import learned_layers
 from compressnas.recovery.probes import Probe, Watched
 
-WEIGHT_LEVELS = 100  # Between the 64 of the reduced range and the 127 of the full one.
+WEIGHT_LEVELS = 100  # Between the 90 or so that cannot overflow and the full 127.
 
 
 class Precision(Lever):

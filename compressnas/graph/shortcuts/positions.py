@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from compressnas.graph import nodes
 from compressnas.graph.activations import ELEMENTWISE
-from compressnas.graph.nodes import attribute, constant, operand, operator
+from compressnas.graph.nodes import attribute, constant, listed_axes, operator
 from compressnas.graph.runtime import Trace
 
 _BY_ELEMENT = (ELEMENTWISE | {"Relu", "Clip", "Identity"}) - {"BatchNormalization"}
@@ -19,8 +19,7 @@ def _keeps_positions_apart(node: ir.Node, rank: int) -> bool:
     if operator(node) == "LayerNormalization":
         return [attribute(node, "axis", -1)] in last and len(node.outputs) == 1
     if operator(node) == "ReduceMean":
-        axes = attribute(node, "axes", constant(operand(node, 1)))
-        return bool(attribute(node, "keepdims", 1)) and axes is not None and list(axes) in last
+        return bool(attribute(node, "keepdims", 1)) and listed_axes(node) in last
     return operator(node) in _BY_ELEMENT
 
 
