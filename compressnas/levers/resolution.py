@@ -14,11 +14,11 @@ from compressnas.graph.structure import learned_outputs
 from compressnas.latency.layers import layers_of
 from compressnas.levers.base import Choice, Damage, Findings, Hardware, Lever, Original
 from compressnas.levers.effects import Rescale
-from compressnas.levers.map_units import convert, find_units
-from compressnas.levers.offset_resizing import OffsetResizer
-from compressnas.levers.resizing import POOLS, DecoderResizer, MapResizer, Resizer
+from compressnas.levers.resizers.images import POOLS, DecoderResizer, MapResizer, Resizer
+from compressnas.levers.resizers.map_units import convert, find_units
+from compressnas.levers.resizers.offsets import OffsetResizer
+from compressnas.levers.resizers.steps import TimeResizer, long_axes
 from compressnas.levers.running import divergences
-from compressnas.levers.time_resizing import TimeResizer, long_axes
 from compressnas.quality.kinds.boxes import Boxes
 from compressnas.recovery.student import Student
 from compressnas.training.augment import image_input

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from compressnas.graph import nodes
 from compressnas.graph.runtime import fragment, open_session
 from compressnas.levers.base import Original
-from compressnas.levers.resizing import Resizer, become, division_offset, interpose, resize_operands, values_of
+from compressnas.levers.resizers.images import Resizer, become, division_offset, interpose, resize_operands, values_of
 
 MIN_STEPS = 16
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from compressnas.graph import nodes
 from compressnas.graph.runtime import evaluate
 from compressnas.levers.base import Original
-from compressnas.levers.resizing import DecoderResizer, become, interpose, values_of
+from compressnas.levers.resizers.images import DecoderResizer, become, interpose, values_of
 from compressnas.quality.kinds.box_layouts import Layout
 
 FIRST_MARK = 2  # Above what a sigmoid gives.

@@ -11,7 +11,7 @@ from compressnas.graph import nodes
 from compressnas.graph.nodes import operator
 from compressnas.graph.runtime import RUNTIME_ERRORS, evaluate, fragment, open_session
 from compressnas.levers.base import Original
-from compressnas.levers.decoder import Crop, Decoder, Role
+from compressnas.levers.resizers.decoder import Crop, Decoder, Role
 from compressnas.precision.placement import learned_layers
 
 NODE = "input.resize"
