@@ -138,6 +138,18 @@ def squeeze_excite(b):
 
 
 @pattern()
+def inverted_bottlenecks(b):
+    def block(x, inputs, outputs, stride):
+        wide = b.conv(x, inputs, 6 * inputs, k=1)
+        wide = b.HardSwish(b.conv(wide, 6 * inputs, 6 * inputs, stride=stride, group=6 * inputs, relu=False))
+        return b.conv(wide, 6 * inputs, outputs, k=1, relu=False)
+
+    x = block(b.conv(image(b), 3, 16, relu=False), 16, 24, 2)
+    x = b.Flatten(b.GlobalAveragePool(b.Add(x, block(x, 24, 24, 1))))
+    return b.model(out=b.dense(b.Relu(b.dense(x, 24, 96)), 96, 10))
+
+
+@pattern()
 def split_concat(b):
     left, right = b.Split(b.conv(image(b), 3, 64), axis=1, num_outputs=2, outputs=2)
     deeper = b.Add(right, b.conv(b.conv(right, 32, 32), 32, 32))

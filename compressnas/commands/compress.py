@@ -15,6 +15,7 @@ from compressnas.errors import InputError
 from compressnas.levers.catalogue import parse_levers
 from compressnas.quality.floor import DEFAULT_CONFIDENCE
 from compressnas.quality.metric import Metric
+from compressnas.recovery.handover import Train
 from compressnas.strategies.catalogue import check_strategy
 from compressnas.training.compute import compute_device, without_tf32
 
@@ -47,12 +48,14 @@ def compress(
     labels: Any = None,
     device: str = "auto",
     metric: Metric | None = None,
+    train: Train | None = None,
     progress: bool = False,
     started: float | None = None,
 ) -> Any:
     """Shrink a model, and return a `Result`, or a list of them for several goals. A miss is a status, not an error.
 
     The options are the command's. `metric(outputs, labels)` gives the task's own score in points, higher being better;
+    `train(module)` may train the float model before its precision is lowered, outside the time limit.
     `labels` may be one for each sample; `started` is the `time.monotonic()` from which the time limit counts.
     """
     command = command_line(compress, locals())
@@ -60,9 +63,14 @@ def compress(
     wanted = goals.parse_goals(budget, speedup, max_drop)
     floor = goals.parse_floor(min_fidelity, max_drop, confidence)
     named = check_strategy(strategy, also="greedy")
-    settings = Settings(parse_levers(levers), named, floor, metric, compute_device(device), goals.check_seed(seed))
+    compute = compute_device(device)
+    settings = Settings(parse_levers(levers), named, floor, metric, compute, goals.check_seed(seed), train)
     if named != "greedy" and not wanted[0].limits_latency:
         raise InputError(f"--strategy {named} needs a latency goal; give --budget or --speedup.")
+    if train is not None and not callable(train):
+        raise InputError(f"train is a {type(train).__name__}; give a function that takes the module.")
+    if train is not None and not wanted[0].limits_latency:
+        raise InputError("train needs a latency goal; give budget or speedup.")
     if data is None:
         raise InputError("There are no samples; give some with --data.")
     folder = checked_folder(out, [model, data, table, labels])

@@ -2,28 +2,35 @@
 
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+import torch
 
 from compressnas.compression.lowering import Lowering
 from compressnas.compression.planner import Planner, Proposal
+from compressnas.compression.plans import Plans
 from compressnas.core.clock import Clock
 from compressnas.core.evidence import Evidence
 from compressnas.core.measuring import Measurer
 from compressnas.core.verifier import Submission
 from compressnas.levers.base import Findings
+from compressnas.precision.calibration import Calibration
+from compressnas.precision.placement import static_nodes
 from compressnas.quality.floor import Floor
 from compressnas.quality.judge import Quality
 from compressnas.recovery.distil import Distiller
 from compressnas.recovery.refit import Refit
 from compressnas.recovery.student import Student
-from compressnas.training.augment import Augmenter
+from compressnas.strategies.space import Plan
+from compressnas.training.augment import UNFAMILIAR, Augmenter, View
 from compressnas.training.compute import release_freed_memory
 from compressnas.training.teacher import Teacher
 
 FEWEST_JUDGED, MOST_JUDGED = 32, 512
 JUDGING, SCREENING = 0.01, 0.05  # Shares of the time limit, for each candidate and for one that trains nothing.
+NOTABLE_ROUNDING = 0.15  # Of the divergence that the refitted student has in float.
+NEGLIGIBLE_DIVERGENCE = 0.005
 
 
 @dataclass(frozen=True)
@@ -68,8 +75,13 @@ class CandidateBuilder:
     def _augmenter(self) -> Augmenter:
         return Augmenter(self.teacher, self.seed)
 
+    @property
+    def pricing_view(self) -> View:
+        varies = self.teacher.classifies and self._augmenter.has_photos
+        return partial(self._augmenter, views=UNFAMILIAR) if varies else dict
+
     def refitted(self, planner: Planner, proposal: Proposal, findings: Findings, seconds: float) -> Student:
-        def build(plan: np.ndarray) -> Student:
+        def build(plan: Plan) -> Student:
             student = planner.plans.student(plan, findings)
             if planner.plans.reshapes(plan):
                 self.refit(student, seconds)
@@ -88,14 +100,48 @@ class CandidateBuilder:
         with self._clock.stage("Distilling") as advance:
             Distiller(student, self.teacher, self._augmenter, self.seed).run(seconds, advance)
 
-    def finish(self, planner: Planner, proposal: Proposal, student: Student, calibrated_only: bool) -> Candidate:
+    @torch.no_grad()
+    def rounding_matters(self, plans: Plans, plan: Plan, student: Student) -> bool:
+        """Whether int8's rounding of the activations is a notable part of what the student loses."""
+        model, teacher = plans.finished(student), self.teacher
+        if plans.precision(plan) != "int8" or not static_nodes(model, plans.float_nodes(plan)):
+            return False
+        with self._clock.stage("Pricing int8"):
+            rounding = self.lowering.rounding(model, plans.float_nodes(plan))
+            networks = rounding, teacher.executor(model), student.reference(teacher)
+            by_rounding = by_plan = 0.0
+            for batch in teacher.batches(self._judged[:FEWEST_JUDGED]):
+                rounded, exact, original = (network.run(batch.feed) for network in networks)
+                by_rounding += float(teacher.divergence(rounded, exact))
+                by_plan += float(teacher.divergence(exact, original))
+        return by_rounding > max(NOTABLE_ROUNDING * by_plan, NEGLIGIBLE_DIVERGENCE)
+
+    def distil_through_int8(self, plans: Plans, plan: Plan, student: Student, seconds: float) -> Calibration:
+        """Gives the calibration with the ranges that were learned."""
+        end = self._clock.elapsed + seconds
+        release_freed_memory()
+        with self._clock.stage("Distilling through int8") as advance:
+            student.model = plans.finished(student)  # Whose names the calibration must have.
+            network = self.lowering.rounding(student.model, plans.float_nodes(plan))
+            distiller = Distiller(student, self.teacher, self._augmenter, self.seed, network)
+            distiller.run(end - self._clock.elapsed, advance)
+        return network.calibration()
+
+    def finish(
+        self,
+        planner: Planner,
+        proposal: Proposal,
+        student: Student,
+        calibrated_only: bool,
+        calibration: Calibration | None = None,
+    ) -> Candidate:
         """A model that is `calibrated_only` owes nothing to the other samples of the fitting split."""
         start = time.monotonic()
         release_freed_memory()
         plans = planner.plans
         samples = self.teacher.samples
         model = plans.finished(student)
-        content = self.lowering(model, plans.precision(proposal.plan), plans.float_nodes(proposal.plan))
+        content = self.lowering(model, plans.precision(proposal.plan), plans.float_nodes(proposal.plan), calibration)
         unseen = np.zeros(0, int)
         if calibrated_only and self._floor.needs_evidence:
             unseen = self.lowering.unseen[: min(self._evidence.affordable(SCREENING), MOST_JUDGED)]

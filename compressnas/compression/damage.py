@@ -16,6 +16,7 @@ from compressnas.levers.base import Damage, Findings, Lever
 from compressnas.levers.failures import may_be_a_levers_fault
 from compressnas.levers.running import has_seen_enough
 from compressnas.recovery.probes import Probe, probes
+from compressnas.training.augment import View
 from compressnas.training.teacher import Teacher
 
 MAX_SAMPLES = 512  # For each of the two passes.
@@ -25,16 +26,17 @@ RUNNING_SHARE = 0.2  # Of the time, for the levers that are priced by running.
 class _Analysis:
     """Shows the levers their probes and gathers their prices. One that fails drops out, and the others go on."""
 
-    def __init__(self, plans: Plans, teacher: Teacher, seed: int, advance: Callable[[float], None]) -> None:
+    def __init__(self, plans: Plans, teacher: Teacher, view: View, seed: int, advance: Callable[[float], None]) -> None:
         self._plans = plans
         self._teacher = teacher
+        self._view = view
         self._seed = seed
         self._advance = advance
 
     def _probes_for(self, levers: Sequence[Lever], half: int) -> Iterator[Probe]:
         """If the passes fail, each lever's are tried alone, and they go on for the levers whose values can be had."""
         indices = self._teacher.samples.fit[half::2][:MAX_SAMPLES]
-        passes = partial(probes, self._teacher, indices, seed=self._seed + half)
+        passes = partial(probes, self._teacher, indices, seed=self._seed + half, view=self._view)
         try:
             yield from passes({item for lever in levers for item in lever.watched()})
         except Exception as error:
@@ -107,7 +109,7 @@ class _Analysis:
             with plans.guarding(lever.name, "pricing"):
                 table[plans.span(lever.name)] = 0
                 share = RUNNING_SHARE / len(running)
-                self._add(table, lever, lever.price_by_running(self._teacher, share * seconds, findings))
+                self._add(table, lever, lever.price_by_running(self._teacher, self._view, share * seconds, findings))
         for lever in plans.levers:
             with plans.guarding(lever.name, "building"):
                 _check_boldest(plans, lever, findings)
@@ -143,12 +145,14 @@ def _key(plans: Plans, teacher: Teacher, seed: int) -> str:
     return content_key("analysis", version("compressnas"), plans.loaded.key, samples, kinds, seed, levers, choices)
 
 
-def analyse(plans: Plans, teacher: Teacher, seconds: float, seed: int, advance: Callable[[float], None]) -> Findings:
+def analyse(
+    plans: Plans, teacher: Teacher, seconds: float, seed: int, advance: Callable[[float], None], view: View = dict
+) -> Findings:
     """A stored analysis serves again unless there is now much more time for it."""
     key = _key(plans, teacher, seed)
     findings = cache.fetch(key)
     if findings is None or findings["seconds"] < seconds / 2:
-        findings = _in_fitting_batches(_Analysis(plans, teacher, seed, advance), teacher, seconds)
+        findings = _in_fitting_batches(_Analysis(plans, teacher, view, seed, advance), teacher, seconds)
         if key == _key(plans, teacher, seed):  # With a lever dropped, it is no analysis of these levers.
             cache.keep(key, findings)
     return findings

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from compressnas.compression.candidates import Candidate
 from compressnas.compression.plan_search import searched
 from compressnas.compression.planner import Proposal
-from compressnas.compression.resuming import SavedPlan
+from compressnas.compression.resuming import SavedRecovery
 from compressnas.compression.stages import Stages
 from compressnas.core.goals import Goal
 
@@ -47,10 +47,11 @@ def _are_level(trials: Sequence[Candidate]) -> bool:
 class LatencyGoalRun:
     """Builds candidates for one latency goal and returns the best that meets the floor."""
 
-    def __init__(self, stages: Stages, goal: Goal, strategy: str) -> None:
+    def __init__(self, stages: Stages, goal: Goal, strategy: str, saved: SavedRecovery | None = None) -> None:
         self._stages = stages
         self._goal = goal
         self._strategy = strategy
+        self._saved = saved
 
     def _by_precision_alone(self, margin: float) -> Candidate | None:
         stages, goal = self._stages, self._goal
@@ -85,11 +86,10 @@ class LatencyGoalRun:
                 return simple
         planner, start = stages.all_levers.planner, clock.elapsed
         finalists = [] if simple is None else [simple]
-        saved = SavedPlan(
-            planner, goal, builder.teacher.samples.key, stages.measurer.identity, builder.seed, self._strategy
-        )
-        if margin == 1 and (resumed := saved.load()):
-            return self._recovered(resumed, saved, deadline, finalists)
+        saved = self._saved if margin == 1 else None  # A quick second try is no result to go on from.
+        if saved and (earlier := saved.earlier(planner, goal)):
+            clock.say("Going on from an earlier run")
+            return self._best_of(stages.distilled(earlier[0], deadline, saved, earlier[1]), finalists)
         each = max(TRIALS * (deadline - start) / MAX_TRIALS, shortest)
         # Any change makes some boxes come and go, which on few images drowns the differences between plans.
         detects = planner.plans.loaded.detects
@@ -110,11 +110,9 @@ class LatencyGoalRun:
                 found = planner.corrected(found, goal, attempts=5, margin=margin)
                 chosen = found if found.fits(goal) else chosen
         finalists += [trial for trial in trials if trial.proposal.plan.tobytes() == chosen.plan.tobytes()]
-        return self._recovered(chosen, saved, deadline, finalists)
+        return self._best_of(stages.distilled(chosen, deadline, saved), finalists)
 
-    def _recovered(self, chosen: Proposal, saved: SavedPlan, deadline: float, others: list[Candidate]) -> Candidate:
-        with saved.kept(chosen):
-            distilled = self._stages.distilled(chosen, deadline)
+    def _best_of(self, distilled: Candidate, others: list[Candidate]) -> Candidate:
         return best_candidate([distilled, *others], self._goal) or distilled
 
     def faster(self, candidate: Candidate, seconds: float, margin: float) -> Candidate | None:

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from compressnas.devices.capabilities import Capabilities
-from compressnas.precision.calibration import calibrate
+from compressnas.precision.calibration import Calibration, calibrate
+from compressnas.precision.learned_ranges import RoundingNetwork
 from compressnas.precision.lower import lowered
 from compressnas.precision.placement import static_nodes
 from compressnas.training.teacher import Teacher
@@ -19,7 +20,8 @@ class Lowering:
 
     def __init__(self, teacher: Teacher, covering: np.ndarray, capabilities: Capabilities, limit: float) -> None:
         self._teacher = teacher
-        self._capabilities = capabilities
+        self._may_saturate = capabilities.saturates is not False
+        self._symmetric = capabilities.int8_form == "symmetric"
         each = PASSES * teacher.seconds_per_sample
         count = int(np.clip(CALIBRATING * limit / each, FEWEST_SAMPLES, MOST_SAMPLES))
         self.samples = np.array(list(dict.fromkeys([*teacher.samples.fit[:count], *covering])))
@@ -32,12 +34,19 @@ class Lowering:
         fit = self._teacher.samples.fit
         return fit[~np.isin(fit, self.samples)]
 
-    def __call__(self, model: ir.Model, precision: str | None, floats: set[str]) -> bytes:
-        calibration = None
+    def _calibration(self, model: ir.Model, floats: set[str]) -> Calibration:
+        convolves = any(node.op_type == "Conv" for node in static_nodes(model, floats))
+        feeds = (batch.feed for batch in self._teacher.batches(self.samples))
+        heads = self._teacher.heads if self.thorough and convolves else ()
+        return calibrate(self._teacher.executor(model), feeds, heads)
+
+    def rounding(self, model: ir.Model, floats: set[str]) -> RoundingNetwork:
+        """The model as it will compute in int8, to be trained."""
+        return RoundingNetwork(model, self._teacher, floats, self._calibration(model, floats), self._symmetric)
+
+    def __call__(
+        self, model: ir.Model, precision: str | None, floats: set[str], calibration: Calibration | None = None
+    ) -> bytes:
         if precision == "int8":
-            convolves = any(node.op_type == "Conv" for node in static_nodes(model, floats))
-            feeds = (batch.feed for batch in self._teacher.batches(self.samples))
-            heads = self._teacher.heads if self.thorough and convolves else ()
-            calibration = calibrate(self._teacher.executor(model), feeds, heads)
-        may_saturate = self._capabilities.saturates is not False
-        return lowered(model, precision, floats, calibration, may_saturate, self._capabilities.int8_form == "symmetric")
+            calibration = calibration or self._calibration(model, floats)
+        return lowered(model, precision, floats, calibration, self._may_saturate, self._symmetric)

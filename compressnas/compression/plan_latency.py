@@ -10,7 +10,7 @@ from compressnas.compression.plans import Plans
 from compressnas.latency.layers import FLOAT, Extent, Layer, deciding_layers
 from compressnas.latency.predictor import TERMS, VECTOR, Predictor, is_recurrent, terms
 from compressnas.latency.table import Signature
-from compressnas.levers.effects import Factor, Narrow, Replace, Rescale, Retype
+from compressnas.levers.effects import Factor, Fold, Narrow, Replace, Rescale, Retype
 from compressnas.strategies.space import Plan
 from compressnas.strategies.summed import Reach, Summed
 
@@ -62,6 +62,11 @@ def _halves(whole: Slot, effect: Factor) -> list[Slot]:
     ]
 
 
+def _folded(first: Slot, last: Slot, effect: Fold) -> Slot:
+    sizes = np.where([True, False, True, False], first.sizes, last.sizes)
+    return Slot(replace(effect.folded, inputs=first.layer.inputs), last.owner, sizes, ((effect.choice, True),))
+
+
 def _slots(plans: Plans) -> list[Slot]:
     wholes = _whole_slots(plans)
     halves: list[Slot] = []
@@ -70,6 +75,10 @@ def _slots(plans: Plans) -> list[Slot]:
         halves += _halves(wholes[name], factor)
         wholes[name] = wholes[name].given(factor.choice, False)
     slots = [*wholes.values(), *halves]
+    folds = plans.effects(Fold)
+    folding = {name: fold.choice for fold in folds for name in fold.layers}
+    slots = [slot.given(folding[slot.owner], False) if slot.owner in folding else slot for slot in slots]
+    slots += [_folded(wholes[fold.layers[0]], wholes[fold.layers[-1]], fold) for fold in folds]
     for effect in plans.effects(Replace):
         for index, slot in enumerate(slots.copy()):
             if slot.layer.node.name == effect.layer:

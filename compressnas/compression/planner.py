@@ -10,6 +10,7 @@ from compressnas.compression.plan_latency import PlanLatency
 from compressnas.compression.plans import LeverDropped
 from compressnas.core.goals import Goal
 from compressnas.devices.base import Device
+from compressnas.files import content_key
 from compressnas.latency.timing import Comparison, compare, exactly
 from compressnas.strategies import greedy
 from compressnas.strategies.space import Measure, Plan, Region
@@ -58,6 +59,12 @@ class Planner:
         self._original_ms = original_ms
         self._unit = latency.one(self.plans.original)
         self._timed: dict[bytes, Comparison] = {}
+
+    @property
+    def key(self) -> str:
+        """It changes with the plans on offer, and with the analysis that priced them."""
+        levers = [lever.name for lever in self.plans.levers]
+        return content_key(levers, self.plans.amounts.tobytes(), self._damage.tobytes())
 
     def damage(self, tilt: Mapping[str, float]) -> Measure:
         table = self._damage.copy()

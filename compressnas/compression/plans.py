@@ -16,7 +16,7 @@ from compressnas.graph import nodes
 from compressnas.graph.canonical import tidy
 from compressnas.levers.base import Choice, Findings, Hardware, Lever
 from compressnas.levers.catalogue import LEVERS
-from compressnas.levers.effects import Drop, Effect, Factor, Retype
+from compressnas.levers.effects import Drop, Effect, Factor, Fold, Retype
 from compressnas.levers.failures import may_be_a_levers_fault
 from compressnas.precision.lower import lowered
 from compressnas.precision.rewriting import write_as_gates
@@ -55,7 +55,7 @@ class Plans:
         self.original: Plan = np.zeros(len(self.choices), int)
         self.amounts = self.by_level([choice.levels for choice in self.choices]).astype(int)
         self.switch = next((effect for effect in self.effects(Retype) if effect.layer is None), None)
-        self._dropping = self.dropped_by([choice.nodes for choice in self.choices])
+        self._dropping = self.dropped_by([choice.nodes for choice in self.choices]) + self._folding()
         needs = [(i, choice.depends_on) for i, choice in enumerate(self.choices) if choice.depends_on is not None]
         self._dependent, self._needed = np.array(needs, int).reshape(-1, 2).T
 
@@ -147,6 +147,13 @@ class Plans:
         ]
         rows, columns = np.array(pairs, int).reshape(-1, 2).T
         return csr_array((np.ones(len(pairs), np.float32), (rows, columns)), shape=(len(self.choices), len(things)))
+
+    def _folding(self) -> csr_array:
+        """[choice, choice]: 1 where the first folds away what the second would change."""
+        inside = np.zeros((len(self.choices), len(self.choices)), np.float32)
+        for fold in self.effects(Fold):
+            inside[fold.choice, [effect.choice for effect in self._effects if fold.covers(effect)]] = 1
+        return csr_array(inside)
 
     def matters(self, plans: np.ndarray) -> np.ndarray:
         """[plan, choice]: False where its nodes are gone, or the choice that it depends on is at its first level."""

@@ -1,37 +1,40 @@
-"""The plan that is being distilled, on disk. New timings would select another, which its checkpoint does not fit."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""A goal's plan and student on disk, from which a later run goes on. New timings alone would select another plan."""
 
 import numpy as np
+import onnx_ir as ir
 
 from compressnas.compression.planner import Planner, Proposal
 from compressnas.core.goals import Goal
 from compressnas.files import content_key
+from compressnas.graph.storage import from_bytes, to_bytes
 from compressnas.training.checkpoint import Checkpoint
 
+MOST_GROWTH = 8  # Of the time limit. With more, a better plan is worth more than the earlier training.
 
-class SavedPlan:
-    """Keeps one goal's plan until its distillation has finished. `setting` is whatever else selected the plan."""
 
-    def __init__(self, planner: Planner, goal: Goal, *setting: object) -> None:
-        self._planner = planner
-        self._goal = goal
-        plans = planner.plans
-        levers = [lever.name for lever in plans.levers]
-        self._file = Checkpoint(content_key(plans.loaded.content, levers, plans.amounts.tobytes(), goal, *setting))
+class SavedRecovery:
+    """The recovery of one goal, where `setting` is all that selects its plan but the time limit.
 
-    def load(self) -> Proposal | None:
-        """The plan of a run that did not finish, if it still fits the goal."""
-        if (state := self._file.load()) is None:
+    A run takes up one that did not finish, or one that finished under a shorter limit.
+    """
+
+    def __init__(self, limit: float, *setting: object) -> None:
+        self._limit = limit
+        self._file = Checkpoint(content_key("recovery", *setting))
+        state = self._file.load()
+        goes_on = state and limit <= MOST_GROWTH * state["limit"] and (limit > state["limit"] or not state["finished"])
+        self._earlier = state if goes_on else None
+        # The saved weights suit only the analysis that the plan came from, which is stored under its own limit.
+        self.analysis_limit: float = self._earlier["analysis_limit"] if self._earlier else limit
+
+    def earlier(self, planner: Planner, goal: Goal) -> tuple[Proposal, ir.Model] | None:
+        """The plan and its float model, if they are to be taken up and still fit the goal."""
+        if self._earlier is None or self._earlier["prices"] != planner.key:
             return None
-        plan = np.array(state["plan"])
-        proposal = Proposal(plan, self._planner.plans.trimmings(plan), timing=self._planner.time(plan), settled=True)
-        return proposal if proposal.fits(self._goal) else None
+        plan = np.array(self._earlier["plan"])
+        proposal = Proposal(plan, planner.plans.trimmings(plan), timing=planner.time(plan), settled=True)
+        return (proposal, from_bytes(self._earlier["model"])) if proposal.fits(goal) else None
 
-    @contextmanager
-    def kept(self, proposal: Proposal) -> Iterator[None]:
-        """The file stays if the block does not run to its end."""
-        self._file.save({"plan": proposal.plan.tolist()})
-        yield
-        self._file.delete()
+    def save(self, planner: Planner, proposal: Proposal, model: ir.Model, finished: bool) -> None:
+        limits = {"limit": self._limit, "analysis_limit": self.analysis_limit, "finished": finished}
+        self._file.save({"plan": proposal.plan.tolist(), "prices": planner.key, "model": to_bytes(model), **limits})

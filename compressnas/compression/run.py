@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from compressnas.compression.candidates import Candidate, CandidateBuilder
@@ -12,6 +13,7 @@ from compressnas.compression.goal_runs import LatencyGoalRun, best_candidate, qu
 from compressnas.compression.plain_int8 import PlainInt8
 from compressnas.compression.plans import LeverDropped
 from compressnas.compression.reach import allowed_speedup
+from compressnas.compression.resuming import SavedRecovery
 from compressnas.compression.stages import Stages
 from compressnas.core.clock import Clock
 from compressnas.core.evidence import Evidence
@@ -24,6 +26,7 @@ from compressnas.latency import timing
 from compressnas.latency.predictor import Predictor
 from compressnas.quality.floor import Floor
 from compressnas.quality.metric import Metric
+from compressnas.recovery.handover import Train
 from compressnas.training.compute import reuse_freed_memory
 from compressnas.training.teacher import Teacher
 
@@ -44,6 +47,7 @@ class Settings:
     metric: Metric | None
     compute: torch.device
     seed: int
+    train: Train | None = None
 
 
 class CompressionRun:
@@ -95,10 +99,11 @@ class CompressionRun:
             if verdict.in_time:
                 return verdict
         stages, clock = self._stages, self._clock
-        stages.prepare(aim)
+        saved = self._saved_recovery(goal)
+        stages.prepare(aim, saved.analysis_limit)
         deadline = clock.elapsed + clock.left / goals_left - self._closing_seconds(goals_left)
         try:
-            verdict = self._with_the_levers_that_work(goal, aim, deadline)
+            verdict = self._with_the_levers_that_work(goal, aim, deadline, saved)
         except KeyboardInterrupt:
             best = best_candidate(stages.made, aim)
             if best is None:
@@ -107,6 +112,13 @@ class CompressionRun:
             clock.say("Interrupted: verifying the best model so far. Ctrl-C again drops it.")
             return self._verify(goal, best)
         return self._with_plain_int8(verdict)
+
+    def _saved_recovery(self, goal: Goal) -> SavedRecovery:
+        settings, samples = self._settings, self.teacher.samples
+        # Weights from another split may have learned the samples that verify this run.
+        data = self._loaded.content, samples.key, np.sort(samples.fit).tobytes(), np.sort(samples.verify).tobytes()
+        choices = goal, settings.levers, settings.strategy, settings.seed, self._measurer.identity
+        return SavedRecovery(self._clock.limit, *data, *choices)
 
     def _closing_seconds(self, goals_left: int) -> float:
         """What a goal needs after its last candidate is made."""
@@ -122,10 +134,12 @@ class CompressionRun:
             self.interrupted = True
         return replace(verdict, details=verdict.details | {"plain_int8": self._plain_int8.record})
 
-    def _with_the_levers_that_work(self, goal: Goal, aim: Goal, deadline: float) -> Verdict:
+    def _with_the_levers_that_work(self, goal: Goal, aim: Goal, deadline: float, saved: SavedRecovery) -> Verdict:
         while True:
             try:
-                return self._under(goal, aim, deadline) if goal.limits_latency else self._fastest(goal, deadline)
+                if goal.limits_latency:
+                    return self._under(goal, aim, deadline, saved)
+                return self._fastest(goal, deadline)
             except LeverDropped as dropped:
                 self._clock.say(f"Going on without {dropped}. {self._stages.dropped[str(dropped)]}")
 
@@ -148,9 +162,14 @@ class CompressionRun:
             verdict.details["samples_needed"] = self._settings.floor.samples_needed(closest)
         return verdict
 
-    def _under(self, goal: Goal, aim: Goal, deadline: float) -> Verdict:
-        goal_run = LatencyGoalRun(self._stages, aim, self._settings.strategy)
-        candidate = goal_run.best(deadline)
+    def _trained_by_user(self, candidate: Candidate, aim: Goal) -> Candidate:
+        """A model that is too slow whatever its weights is not worth the user's training."""
+        train = self._settings.train
+        return self._stages.trained_by(train, candidate) if train and candidate.proposal.fits(aim) else candidate
+
+    def _under(self, goal: Goal, aim: Goal, deadline: float, saved: SavedRecovery) -> Verdict:
+        goal_run = LatencyGoalRun(self._stages, aim, self._settings.strategy, saved)
+        candidate = self._trained_by_user(goal_run.best(deadline), aim)
         verdict = self._verify(goal, candidate)
         for _ in range(RETRIES):
             planned = candidate.proposal.timing
@@ -161,7 +180,8 @@ class CompressionRun:
             faster = goal_run.faster(candidate, RETRY * self._clock.limit, margin)
             if faster is None:
                 break
-            candidate, verdict = faster, self._verify(goal, faster)
+            candidate = self._trained_by_user(faster, aim)
+            verdict = self._verify(goal, candidate)
         if not verdict.good_enough:
             verdict.details["allowed_speedup"] = allowed_speedup(candidate, verdict, ESTIMATE * self._clock.limit)
         return verdict

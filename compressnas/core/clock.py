@@ -17,13 +17,14 @@ class Clock:
         self.limit = limit
         self.stages: dict[str, float] = {}
         self.uncounted: Callable[[], float] = lambda: 0.0  # Engine builds, which would leave no time for recovery.
+        self._paused = 0.0
         self._said = ""
         self._started = started or time.monotonic()
         self._console = Console(stderr=True, quiet=not show, markup=False, emoji=False, highlight=False)
 
     @property
     def elapsed(self) -> float:
-        return self.total - self.uncounted()
+        return self.total - self.uncounted() - self._paused
 
     @property
     def total(self) -> float:
@@ -39,6 +40,14 @@ class Clock:
     def say(self, message: str) -> None:
         self._said = message
         self._console.print(f"[{self.elapsed:5.0f} s] {printable(message)}", soft_wrap=True)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._paused += time.monotonic() - start
 
     @contextmanager
     def stage(self, name: str, announce: bool = True) -> Iterator[Callable[[float], None]]:

@@ -15,6 +15,7 @@ from compressnas.levers.effects import Effect
 from compressnas.quality.kinds.base import OutputKind
 from compressnas.recovery.probes import Probe, Watched
 from compressnas.recovery.student import Student
+from compressnas.training.augment import View
 from compressnas.training.teacher import Teacher
 
 Findings = dict[str, np.ndarray]  # What the analysis learned. Plain arrays, so that it can be stored.
@@ -110,7 +111,7 @@ class Lever:
         """Summed over the probe's samples."""
         return [np.zeros(len(choice.levels)) for choice in self.choices]
 
-    def price_by_running(self, teacher: Teacher, seconds: float, findings: Findings) -> Damage:
+    def price_by_running(self, teacher: Teacher, view: View, seconds: float, findings: Findings) -> Damage:
         """A mean over the samples that there was time for. What it learns on the way goes into `findings`."""
         return [np.zeros(len(choice.levels)) for choice in self.choices]
 

@@ -6,6 +6,7 @@ from compressnas.errors import InputError
 from compressnas.levers.activation import Activation
 from compressnas.levers.base import Lever
 from compressnas.levers.depth import Depth
+from compressnas.levers.merge import Merge
 from compressnas.levers.precision import Precision
 from compressnas.levers.rank import Rank
 from compressnas.levers.resolution import Resolution
@@ -17,6 +18,7 @@ LEVERS: dict[str, type[Lever]] = {
     for lever in (
         Width,
         Rank,
+        Merge,
         Depth,
         Resolution,
         Activation,

@@ -32,6 +32,23 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class Fold:
+    """Past its first level, the choice turns some layers in a row into one, and the choices inside them are moot."""
+
+    choice: int
+    layers: Sequence[str]
+    inner_values: frozenset[str]  # What the layers after the first read.
+    folded: Layer  # It keeps the name of the last.
+
+    def covers(self, other: "Effect") -> bool:
+        if isinstance(other, Narrow):
+            return any(value in self.inner_values for value, _ in other.places)
+        if isinstance(other, Factor):
+            return other.second.node.name in self.layers
+        return isinstance(other, Replace | Retype) and other.layer in self.layers[:-1]
+
+
+@dataclass(frozen=True)
 class Replace:
     """Past its first level, the choice gives a layer other cheap operators to follow it."""
 
@@ -57,4 +74,4 @@ class Retype:
     layer: str | None = None
 
 
-Effect = Narrow | Drop | Factor | Replace | Rescale | Retype
+Effect = Narrow | Drop | Factor | Fold | Replace | Rescale | Retype

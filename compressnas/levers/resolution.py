@@ -21,7 +21,7 @@ from compressnas.levers.resizers.steps import TimeResizer, long_axes
 from compressnas.levers.running import divergences
 from compressnas.quality.kinds.boxes import Boxes
 from compressnas.recovery.student import Student
-from compressnas.training.augment import image_input
+from compressnas.training.augment import View, image_input
 from compressnas.training.teacher import Teacher
 
 FINEST_STEP = 1 / 24  # Between two levels, as a share of the full size. The last level is half of that.
@@ -109,7 +109,7 @@ class Resolution(Lever):
         count = len(self.choices[0].levels)
         return np.array([number * (3 if count % 3 else 1) % count])
 
-    def price_by_running(self, teacher: Teacher, seconds: float, findings: Findings) -> Damage:
+    def price_by_running(self, teacher: Teacher, view: View, seconds: float, findings: Findings) -> Damage:
         resizer = self._resizer
         if resizer.resized_maps:
             side = list(self._levels)[len(self._levels) // 2]
@@ -118,7 +118,7 @@ class Resolution(Lever):
         models = [nodes.copy(self._original.model) for _ in self._levels]
         for model, side in zip(models, self._levels, strict=True):
             self._resize(model, side, findings)
-        return [np.append(0, divergences(models, list(self._levels), teacher, seconds))]
+        return [np.append(0, divergences(models, list(self._levels), teacher, view, seconds))]
 
     def _resize(self, model: ir.Model, side: int, findings: Findings | None) -> None:
         values = {value.name: value for node in model.graph for value in node.outputs}

@@ -18,6 +18,7 @@ from compressnas.quality.kinds.boxes import Boxes
 from compressnas.quality.outputs import Outputs
 from compressnas.quality.reference import Rollout
 from compressnas.samples.dataset import Batch
+from compressnas.training.augment import View
 from compressnas.training.teacher import Teacher
 
 FEWEST_SAMPLES, MIN_SAMPLES, MAX_SAMPLES = 4, 16, 512
@@ -44,16 +45,17 @@ def _until(seconds: float, batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 @torch.no_grad()
-def _by_heads(models: Sequence[ir.Model], teacher: Teacher, seconds: float) -> np.ndarray:
+def _by_heads(models: Sequence[ir.Model], teacher: Teacher, view: View, seconds: float) -> np.ndarray:
     """Class scores count at their best scale."""
     networks = [teacher.executor(model) for model in models]
     total = np.zeros((len(networks), len(teacher.heads), len(SCALES)))
     count = 0
     for batch in _until(seconds, teacher.batches(teacher.samples.fit[:MAX_SAMPLES])):
-        original = teacher.network.run(batch.feed)
+        inputs = view(teacher.network.start(batch.feed))
+        original = teacher.network.advance(dict(inputs))
         for index, network in enumerate(networks):
             try:
-                total[index] += teacher.by_scale(network.run(batch.feed), original).numpy() * len(batch.indices)
+                total[index] += teacher.by_scale(network.advance(dict(inputs)), original).numpy() * len(batch.indices)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
@@ -116,11 +118,13 @@ def _along_power_law(sizes: np.ndarray, price: Callable[[Sequence[int]], np.ndar
     return np.exp(logarithms.mean() + slope * (places - places[picks].mean()))
 
 
-def divergences(models: Sequence[ir.Model], sizes: Sequence[int], teacher: Teacher, seconds: float) -> np.ndarray:
+def divergences(
+    models: Sequence[ir.Model], sizes: Sequence[int], teacher: Teacher, view: View, seconds: float
+) -> np.ndarray:
     """Those of models of falling sizes from the original, as means over the samples that there was time for."""
     boxes = next((kind for kind in teacher.kinds.values() if isinstance(kind, Boxes)), None)
     if boxes is None:
-        return _by_heads(models, teacher, seconds)
+        return _by_heads(models, teacher, view, seconds)
     return _along_power_law(
         np.array(sizes), lambda picks: _by_detections([models[pick] for pick in picks], boxes, teacher, seconds)
     )

@@ -8,14 +8,13 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass
 
 from compressnas.graph import nodes
-from compressnas.graph.linear import linear
 from compressnas.graph.storage import from_proto, to_bytes, to_proto
 from compressnas.precision.calibration import Calibration
 from compressnas.precision.dynamic import has_dynamic_form, store_tables, write_dynamic
 from compressnas.precision.equalising import equalise
 from compressnas.precision.placement import learned_layers, static_nodes
 from compressnas.precision.rewriting import block_stems, part_sums_from_norms, write_as_gates
-from compressnas.precision.static import calibrated_nodes, write_symmetric, write_unsigned
+from compressnas.precision.static import calibrated_nodes, signed_layers, write_symmetric, write_unsigned
 from compressnas.precision.weights import Weights
 
 STATIC_OPSET, DYNAMIC_OPSET = 13, 11  # For a step per channel, and for DynamicQuantizeLinear.
@@ -70,13 +69,9 @@ def to_int8(model: ir.Model, floats: Collection[str], calibration: Calibration |
 
 def to_symmetric_int8(model: ir.Model, floats: Collection[str], calibration: Calibration | None) -> bytes:
     model, calibration = _prepared(model, calibration)
-
-    def layers() -> list[ir.Node]:
-        able = [node for node in learned_layers(model) if linear(node) and node.op_type != "ConvTranspose"]
-        return [node for node in able if node.name not in floats and node.inputs[0].name in calibration.ranges]
-
-    if layers():
+    if signed_layers(model, floats, calibration.ranges):
         model = _at_opset(model, STATIC_OPSET)
-    write_symmetric(layers(), calibration.ranges, Weights(calibration, saturating=False))
+    layers = signed_layers(model, floats, calibration.ranges)
+    write_symmetric(layers, calibration.ranges, Weights(calibration, saturating=False))
     nodes.remove_unused(model.graph)
     return to_bytes(model)

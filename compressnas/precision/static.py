@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from compressnas.graph import nodes
 from compressnas.graph.activations import SPELLING
-from compressnas.graph.linear import Linear
+from compressnas.graph.linear import Linear, linear
 from compressnas.graph.nodes import attribute, constant, operand, operator, sole_user
-from compressnas.precision.placement import MOVING, data_inputs, static_nodes
+from compressnas.precision.placement import MOVING, data_inputs, learned_layers, static_nodes
 from compressnas.precision.weights import Weights
 
 Ranges = Mapping[str, tuple[float, float]]
@@ -19,6 +19,7 @@ Ranges = Mapping[str, tuple[float, float]]
 LARGEST_BIAS = 2**30
 _LAYERS = ("Conv", "Gemm")
 _CLIPPING = ("Relu", "Clip")
+_FIXED_GRIDS = (*MOVING, "Sigmoid", "HardSigmoid")  # Their outputs need no calibration.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,16 @@ class Grid:
     def spanning(cls, low: float, high: float) -> Self:
         step = (max(high, 0) - min(low, 0)) / 255
         return cls(step, round(-min(low, 0) / step)) if step > 1e-12 else cls(1.0)
+
+    @classmethod
+    def symmetric(cls, low: float, high: float) -> Self:
+        return cls(max(-low, high) / 127 or 1.0, dtype=np.int8)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest number, in steps."""
+        limits: np.iinfo = np.iinfo(self.dtype)
+        return limits.min - self.zero, limits.max - self.zero
 
     @property
     def operands(self) -> list[np.ndarray]:
@@ -187,13 +198,38 @@ def calibrated_nodes(model: ir.Model, floats: Collection[str], ranges: Ranges) -
         lacking = []
         for node in chosen:
             needed = [value for value in data_inputs(node) if value not in rounded and value.const_value is None]
-            if node.op_type not in (*MOVING, "Sigmoid", "HardSigmoid") and not _factor(node):
+            if node.op_type not in _FIXED_GRIDS and not _factor(node):
                 needed += node.outputs
             if any(value.name not in ranges for value in needed):
                 lacking.append(node.name)
         if not lacking:
             return chosen
         floats = {*floats, *lacking}
+
+
+def unsigned_grids(model: ir.Model, floats: Collection[str], ranges: Ranges) -> dict[ir.Value, Grid]:
+    """The values that `write_unsigned` rounds to their own ranges on the way to a layer."""
+    chosen = dict.fromkeys(calibrated_nodes(model, floats, ranges))
+    feeding = nodes.ancestors(node.inputs[0] for node in learned_layers(model))
+    grids = {}
+    for value in (value for node in chosen for value in (*data_inputs(node), *node.outputs)):
+        source, user = value.producer(), sole_user(value)
+        passed_on = source in chosen and (source.op_type in _FIXED_GRIDS or _factor(source))
+        clipped = source in chosen and user in chosen and user.op_type in _CLIPPING
+        if source in feeding and value.name in ranges and not passed_on and not clipped:
+            grids[value] = Grid.spanning(*ranges[value.name])
+    return grids
+
+
+def signed_layers(model: ir.Model, floats: Collection[str], ranges: Ranges) -> list[ir.Node]:
+    able = [node for node in learned_layers(model) if linear(node) and node.op_type != "ConvTranspose"]
+    return [node for node in able if node.name not in floats and node.inputs[0].name in ranges]
+
+
+def signed_grids(model: ir.Model, floats: Collection[str], ranges: Ranges) -> dict[ir.Value, Grid]:
+    """The values that `write_symmetric` rounds."""
+    values = (node.inputs[0] for node in signed_layers(model, floats, ranges))
+    return {value: Grid.symmetric(*ranges[value.name]) for value in values}
 
 
 def write_unsigned(model: ir.Model, chosen: Sequence[ir.Node], ranges: Ranges, weights: Weights) -> None:
@@ -211,6 +247,5 @@ def write_symmetric(layers: Sequence[ir.Node], ranges: Ranges, weights: Weights)
     """The form that TensorRT takes: no zero points, float biases, and only the layers' inputs rounded."""
     writer = _Writer(weights)
     for node in layers:
-        peak = max(map(abs, ranges[node.inputs[0].name]))
-        writer.read(node, 0, Grid(peak / 127 or 1.0, dtype=np.int8))
+        writer.read(node, 0, Grid.symmetric(*ranges[node.inputs[0].name]))
         writer.round_weights(node)

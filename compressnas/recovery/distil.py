@@ -23,7 +23,7 @@ from compressnas.recovery.relevance import weighted_by_use
 from compressnas.recovery.rescaling import rescale_scores
 from compressnas.recovery.student import Student
 from compressnas.training.augment import MILD, SCENES, STRONG, Augmenter, Views
-from compressnas.training.batches import Batches, FittingSamples
+from compressnas.training.batches import Batches, Echoes, FittingSamples
 from compressnas.training.checkpoint import Checkpoint
 from compressnas.training.compute import mixed_precision
 from compressnas.training.optimiser import Soap
@@ -32,6 +32,9 @@ from compressnas.training.trainer import Budget, History, Trainer, TrainingRecip
 
 FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
+EARLY_FEATURE_WEIGHT = (
+    1.3  # More for a classifier, whose answers are few numbers. It fades, to leave them the last word.
+)
 ANNEALING_STEPS = 600  # That it takes to win back what the full rate first undoes. A shorter run goes gently.
 FIRST_ROUND_EPOCHS, FIRST_ROUND_STEPS = 20, 100  # Whichever is more.
 CHECKS = 6
@@ -39,6 +42,7 @@ HELD_OUT_BYTES = 300e6
 CPU_BATCH, GPU_BATCH = 32, 256  # At most.
 LEAST_GPU_BATCHES = 8  # In an epoch.
 POSITIONAL_KINDS = ("boxes", "ctc", "dense")
+TEXT_USES = 2  # Of a text that the teacher wrote and then scored, which costs it two passes.
 LOOKUPS_PER_ROW = 20
 STRONG_VIEWS_FROM_EPOCHS = 50
 PASSES_PER_STEP = 3.5  # What a sample's training costs a CPU, in passes through the teacher.
@@ -51,6 +55,10 @@ class _Example:
     inputs: Values
     targets: Values
     labels: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(value, "nbytes", 0) for value in (*self.inputs.values(), *self.targets.values()))
 
 
 def _features(student: Student, teacher: Teacher) -> dict[str, int]:
@@ -99,14 +107,18 @@ def _falling_rate(step: int, done: float) -> float:
 class Distiller:
     """Trains one student on the teacher's answers, until its time is up or its held-out loss has stopped falling."""
 
-    def __init__(self, student: Student, teacher: Teacher, augmenter: Augmenter, seed: int) -> None:
+    def __init__(
+        self, student: Student, teacher: Teacher, augmenter: Augmenter, seed: int, network: Network | None = None
+    ) -> None:
+        """`network` runs the student's model, if the teacher's plain executor is not to."""
         self._student = student
         self._teacher = teacher
         self._augmenter = augmenter
         self._seed = seed
-        self._network = teacher.executor(student.model)
+        self._network = network or teacher.executor(student.model)
         _freeze_sparse_tables(self._network, teacher)
         self._reference = student.reference(teacher)
+        self._early_weight = torch.zeros((), device=teacher.device)  # A tensor, so that a recorded step sees it change.
         self._features = _features(student, teacher)
         self.views: Views | None = None  # Unless it is set, `run` chooses by the time that it has.
         self._held: list[tuple[Values, Values]] = []
@@ -115,6 +127,8 @@ class Distiller:
         self._samples = FittingSamples(teacher, random)
         piece_size = size if teacher.device.type == "cuda" else min(size, 2 * teacher.batch_size)
         self._batches = Batches(self._samples.draw, size, piece_size, self._example, random)
+        if augmenter.writes_text and teacher.device.type == "cpu":
+            self._batches.draw = Echoes(self._batches, TEXT_USES, len(teacher.samples.fit), random).draw
         self.trainer = Trainer(self._network, self._loss, self._batches, TrainingRecipe(Soap, None, _falling_rate))
 
     def _example(self, tensors: dict[str, Tensor]) -> _Example:
@@ -138,7 +152,9 @@ class Distiller:
             if target is not None:
                 feature = weighted_by_use(ours[name], self._features[name])
                 error = F.mse_loss(feature.float(), target) / (target.var() + 1e-12)
-                loss = loss + FEATURE_WEIGHT / len(self._features) * error
+                exact = target.shape[2:] == example.targets[name].shape[2:] or target.ndim != 4
+                share = FEATURE_WEIGHT + self._early_weight if exact else FEATURE_WEIGHT
+                loss = loss + share / len(self._features) * error
         return loss
 
     def _label_loss(self, ours: Values, labels: Tensor | None) -> Tensor | float:
@@ -172,8 +188,9 @@ class Distiller:
             return SCENES
         epochs = seconds / (PASSES_PER_STEP * teacher.seconds_per_sample * len(teacher.samples.fit))
         many_epochs = self._samples.resident or epochs >= STRONG_VIEWS_FROM_EPOCHS
-        classifies = all(head.kind == "classes" for head in teacher.heads)
-        return STRONG if many_epochs and classifies and (augmenter.has_photos or augmenter.has_signals) else MILD
+        return (
+            STRONG if many_epochs and teacher.classifies and (augmenter.has_photos or augmenter.has_signals) else MILD
+        )
 
     def _checkpoint(self) -> Checkpoint:
         """Shared by the students of one plan, whose refits differ with the time that they had."""
@@ -193,9 +210,15 @@ class Distiller:
         steps = max(FIRST_ROUND_EPOCHS * len(teacher.samples.fit) // self._batches.size, FIRST_ROUND_STEPS)
         held = max(int(0.01 * seconds / teacher.seconds_per_sample), 32)
         validation = Validation(partial(self._held_out_loss, held), CHECKS, pretrained=True)
+
+        def stepped(share: float) -> None:
+            if teacher.classifies:
+                self._early_weight.fill_(EARLY_FEATURE_WEIGHT * max(1 - share, 0) ** 2)
+            advance(share)
+
         try:
             with torch.backends.cudnn.flags(enabled=True, benchmark=self._samples.resident, allow_tf32=False):
-                return self.trainer.fit(Budget(steps, seconds), validation, self._checkpoint(), advance)
+                return self.trainer.fit(Budget(steps, seconds), validation, self._checkpoint(), stepped)
         finally:  # After Ctrl-C too.
             self._network.store()
             rescale_scores(self._student, teacher)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from compressnas.recovery.relevance import projection, relevance, weighted_draw
+from compressnas.training.augment import View
 from compressnas.training.teacher import Teacher
 
 Edge = tuple[str, int | None]  # A node and one of its inputs; None is a recurrent layer's previous state.
@@ -52,7 +53,9 @@ def _watch_edges(
     return function(*arguments, recall=partial(watch, None)) if None in indices else function(*arguments)
 
 
-def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watched], seed: int) -> Iterator[Probe]:
+def probes(
+    teacher: Teacher, indices: Collection[int], watched: Collection[Watched], seed: int, view: View = dict
+) -> Iterator[Probe]:
     network = teacher.network
     random = torch.Generator().manual_seed(seed)
     names = {item for item in watched if isinstance(item, str)}
@@ -63,7 +66,7 @@ def probes(teacher: Teacher, indices: Collection[int], watched: Collection[Watch
     for batch in teacher.batches(indices):
         found: dict[Watched, list[Tensor]] = {}
         hooks = {node: partial(_watch_edges, inputs, node, found) for node, inputs in edges.items()}
-        values = network.advance(network.start(batch.feed), keep=names, hooks=hooks)
+        values = network.advance(view(network.start(batch.feed)), keep=names, hooks=hooks)
         found |= {name: [values[name]] for name in names if getattr(values.get(name), "requires_grad", False)}
         count = len(batch.indices)
         total = projection(values, teacher.heads, count, random)

@@ -29,7 +29,7 @@ def gradients_at(values: Values, names: Sequence[str], heads: Sequence[Head], ra
 
 def relevance(gradient: Tensor, axis: int) -> Tensor:
     """For each position, with a mean of 1 in each sample. The first axis is taken for the sample."""
-    sizes = torch.linalg.vector_norm(gradient.float(), dim=axis, keepdim=True)
+    sizes = gradient.float().square().sum(axis, keepdim=True).sqrt_()  # Twice as fast as a norm, channels last.
     within = tuple(range(1, sizes.ndim))
 
     def shares(weights: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ A batch's views are a function of its images and of a row of uniform noise for e
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,11 @@ from torch import Tensor
 
 from compressnas.execution.network import Values, to_tensor
 from compressnas.graph.interface import Interface
+from compressnas.training.continuations import Continuations
 from compressnas.training.sequences import disturbed, time_axis
 from compressnas.training.teacher import Teacher
+
+View = Callable[[Values], Values]  # Of a batch's inputs.
 
 MIN_SIDE = 16
 SHIFT = 8  # An image moves by at most its side over this.
@@ -44,6 +47,8 @@ class Views:
 
 MILD = Views()
 STRONG = Views(zoom=(0.6, 1.25), zoomed=0.3, zooms_from_side=0, colour=0.2, mixup=0.25, cutmix=0.35)
+# To price levers on. The original may know the samples by heart, and their subjects may be larger than later ones.
+UNFAMILIAR = replace(STRONG, zoom=(0.8, 1.4))
 SCENES = Views(zoom=(0.6, 1.5), zoomed=0.7, mosaic=0.3)  # For detectors, which must know objects of every size.
 
 
@@ -158,20 +163,27 @@ def _signal_views(signals: Tensor, noise: Tensor, views: Views) -> Tensor:
 
 
 class Augmenter:
-    """Makes views of a batch of images or signals, and leaves any other inputs as they are."""
+    """Makes views of a batch of images, signals or tokens, and leaves any other inputs as they are."""
 
     def __init__(self, teacher: Teacher, seed: int) -> None:
         self._image = image_input(teacher.samples.interface, teacher.seen.shapes)
         self._random = np.random.default_rng(seed)
+        self._batch_axis = 0 if self._image else teacher.samples.interface.inputs[0].batch_axis or 0
         self._mirror = self._image is not None and self._mirroring_is_natural(teacher, *self._image)
         self._signal = None if self._image else self._signal_input(teacher)
+        self._continuations: Continuations | None = None
         if self.active and not self._views_are_natural(teacher):
             self._image = self._signal = None
             self._mirror = False
+        self._continuations = Continuations.of(teacher)
 
     @property
     def active(self) -> bool:
-        return self._image is not None or self.has_signals
+        return self._image is not None or self.has_signals or self.writes_text
+
+    @property
+    def writes_text(self) -> bool:
+        return self._continuations is not None
 
     @property
     def has_signals(self) -> bool:
@@ -221,19 +233,22 @@ class Augmenter:
                 break
         return bool((found[1] >= LEAST_FOUND * found[0]).all())
 
-    def __call__(self, values: Values) -> Values:
-        """Mild views, from the augmenter's own random numbers."""
+    def __call__(self, values: Values, views: Views = MILD) -> Values:
+        """Views from the augmenter's own random numbers."""
         if not self.active:
             return values
         (inputs,) = values.values()
-        noise = self._random.random((len(inputs), NOISE_COLUMNS), np.float32)
-        return self.viewed(values, torch.from_numpy(noise).to(inputs.device), MILD)
+        noise = self._random.random((inputs.shape[self._batch_axis], NOISE_COLUMNS), np.float32)
+        return self.viewed(values, torch.from_numpy(noise).to(inputs.device), views)
 
     def viewed(self, values: Values, noise: Tensor, views: Views) -> Values:
         if not self.active:
             return values
         ((name, inputs),) = values.items()
-        noise = noise.repeat(math.ceil(len(inputs) / len(noise)), 1)[: len(inputs)]  # A fixed batch may be filled up.
+        count = inputs.shape[self._batch_axis]
+        noise = noise.repeat(math.ceil(count / len(noise)), 1)[:count]  # A fixed batch may be filled up.
+        if self._continuations is not None:
+            return {name: self._continuations(inputs, noise)}
         if self._signal is not None:
             axis = self._signal[1]
             return {name: _signal_views(inputs.movedim(axis, 1), noise, views).movedim(1, axis)}

@@ -19,6 +19,7 @@ from compressnas.training.teacher import Teacher
 
 RESIDENT_SHARE = 0.25  # Of a GPU's free memory, for the samples.
 UPLOAD_SIZE = 1024
+ECHO_BYTES = 600e6
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Piece:
 
     tensors: dict[str, Tensor]
     count: int = 1  # Of samples.
+    prepared: Any = None  # What `Batches.prepare` gives, if that is known already.
 
 
 @dataclass
@@ -49,6 +51,39 @@ class Batches:
         while sum(piece.count for piece in pieces) < self.size:
             pieces.append(self.draw(self.piece_size))
         return pieces
+
+
+class Echoes:
+    """Gives each prepared piece to several steps, where preparing it costs about as much as learning from it.
+
+    This is data echoing (Choi et al., 2019). Pieces are drawn until they fill the memory or an epoch, and are then
+    repeated in other orders.
+    """
+
+    def __init__(self, source: Batches, uses: int, epoch: int, random: np.random.Generator) -> None:
+        self._draw = source.draw
+        self._prepare = source.prepare
+        self._uses = uses
+        self._epoch = epoch
+        self._random = random
+        self._fresh: list[Piece] = []
+        self._repeats: list[Piece] = []
+        self._size = 0
+
+    def draw(self, size: int) -> Piece:
+        if size != self._size:  # Memory ran out.
+            self._fresh, self._repeats, self._size = [], [], size
+        if self._repeats:
+            return self._repeats.pop()
+        drawn = self._draw(size)
+        with torch.no_grad():
+            piece = Piece({}, drawn.count, self._prepare(drawn.tensors))
+        self._fresh.append(piece)
+        if len(self._fresh) * piece.prepared.nbytes > ECHO_BYTES or len(self._fresh) * piece.count >= self._epoch:
+            orders = [self._random.permutation(len(self._fresh)) for _ in range(self._uses - 1)]
+            self._repeats = [self._fresh[index] for order in orders for index in order]
+            self._fresh = []
+        return piece
 
 
 def _room_for_samples(device: torch.device) -> float:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 MAX_ROTATED = 1024
+SMALL = 2**16  # Of a weight whose update takes a CPU less time than the calls for it.
 MOMENTUM = 0.9
 SECOND_MOMENT = 0.98
 STATISTICS = 0.9
@@ -140,13 +141,14 @@ class _Stack:
 
 
 class Soap:
-    """SOAP. On a GPU, which spends its time on launches, weights of one shape are updated together."""
+    """SOAP. Weights of one shape are updated together, if they are small or on a GPU, where launches take the time."""
 
     def __init__(self, weights: Sequence[Tensor], stacked: bool = False) -> None:
         self._on_cpu = all(weight.is_cpu for weight in weights)
         alike: dict[object, list[Tensor]] = {}
         for weight in weights:
-            alike.setdefault(weight.shape if stacked or not self._on_cpu else id(weight), []).append(weight)
+            shares = stacked or not self._on_cpu or weight.numel() <= SMALL
+            alike.setdefault(weight.shape if shares else id(weight), []).append(weight)
         self._stacks = [_Stack(members) for members in alike.values()]
         self._size = torch.zeros((), device=weights[0].device if weights else None)
         self._count = 0

@@ -26,6 +26,15 @@ def time_axis(samples: Tensor) -> int | None:
     return min(found, key=found.__getitem__, default=None)
 
 
+def uniforms(noise: Tensor, count: int) -> Tensor:
+    """[view, count]: many uniform numbers from one, by a hash, so that a view follows from its few numbers alone."""
+    mixed = (noise[:, None] * 2**24).long() * 251 + torch.arange(count, device=noise.device) * 0x9E3779B1
+    for _ in range(3):
+        mixed = mixed & 0xFFFFFFFF
+        mixed = (mixed ^ (mixed >> 16)) * 0x45D9F3B
+    return ((mixed >> 8) & 0xFFFFFF) / 2**24
+
+
 def _spans(size: int, noise: Tensor) -> Tensor:
     """[view, position]: true inside each view's mask."""
     positions = (torch.arange(size, device=noise.device) + 0.5) / size
@@ -40,7 +49,5 @@ def disturbed(signals: Tensor, noise: Tensor) -> Tensor:
     if features > 1:
         hidden = hidden | _spans(features, noise[:, 2:4])[:, None]
     loudness = LOUDEST_NOISE * (1 - noise[:, 4, None, None] / NOISY).clamp(min=0) * signals.std(1, keepdim=True)
-    # A hash of the place and the view's number, so that a view follows from its numbers alone.
-    places = torch.arange(steps * features, device=signals.device).view(steps, features)
-    hiss = 12**0.5 * ((43758.5 * (12.9898 * places + 78.233 * noise[:, 4, None, None]).sin()) % 1 - 0.5)
+    hiss = 12**0.5 * (uniforms(noise[:, 4], steps * features).view(signals.shape) - 0.5)
     return torch.where(hidden, signals.mean(1, keepdim=True), signals) + loudness * hiss

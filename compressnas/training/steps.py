@@ -103,6 +103,8 @@ class Stepper:
 
     @torch.no_grad()
     def prepared(self, piece: Piece) -> Any:
+        if piece.prepared is not None:
+            return piece.prepared
         return self._batches.prepare(moved(piece, self._device).tensors)
 
     def _descend(self, pieces: Sequence[Piece]) -> None:

@@ -129,6 +129,10 @@ class Teacher:
             return self.samples.batches(indices, size or self.batch_size)
         return self.samples.deployed(indices)
 
+    @property
+    def classifies(self) -> bool:
+        return all(head.kind == "classes" for head in self.heads)
+
     def divergence(self, student: Values, teacher: Values) -> torch.Tensor:
         return torch.stack([head.divergence(student[head.value], teacher[head.value]) for head in self.heads]).sum()
 

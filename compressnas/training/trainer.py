@@ -22,6 +22,7 @@ GPU_STEPS_UNCHECKED = 16  # Looking for a loss that is not finite makes the host
 ROUND_GROWTH = 3
 LAST_ROUND_WITHIN = 5  # A round takes all the time that is left, if that is less than this many times its own.
 ROUND_GAIN, LEAST_GAIN = 0.02, 3e-3  # Of the held-out loss, relative and absolute, that earn another round.
+HALFWAY_FROM = 0.5  # Of the first loss. A training that gains more is far from its start.
 PATIENCE, CHECK_GAIN = 3, 0.01  # A round ends once so many checks together have gained less.
 
 
@@ -126,6 +127,7 @@ class Trainer:
         history = History(self._recipe.rate or 0.0)
         if validation is not None:
             self._best = snapshot(self._network)
+        start = self._best
         try:
             if validation is not None and validation.pretrained:
                 history.first_loss = history.best_loss = validation.loss(0)
@@ -147,12 +149,28 @@ class Trainer:
                 if going and checkpoint is not None and checkpoint.due and self.stepper.finite:
                     checkpoint.save(self._state(history))
                 advance(history.seconds / end if 0 < end < math.inf else current.done)
+            if validation is not None and validation.pretrained and history.steps:
+                self._try_halfway(start, history, validation)
             if checkpoint is not None:
                 checkpoint.delete()
             return history
         finally:
             if validation is not None:
                 self._network.load_state_dict(self._best)
+
+    def _check(self, history: History, validation: Validation) -> float:
+        loss = validation.loss(history.steps)
+        if loss < history.best_loss:
+            history.best_loss, self._best = loss, snapshot(self._network)
+        return loss
+
+    @torch.no_grad()
+    def _try_halfway(self, start: dict[str, Tensor], history: History, validation: Validation) -> None:
+        """Half of a short training's change has a quarter of its noise and most of its gain."""
+        if history.best_loss > HALFWAY_FROM * history.first_loss:
+            for name, weight in self._network.named_parameters():
+                weight.lerp_(start[name], 0.5)
+            self._check(history, validation)
 
     def _review(self, history: History, validation: Validation | None, end: float) -> bool:
         """Run the checks that are due after a step, and say whether to go on."""
@@ -162,11 +180,7 @@ class Trainer:
         finite = self.stepper.finite if due or history.steps % self._unchecked == 0 else True
         if finite and not due:
             return True
-        loss = math.inf
-        if validation is not None and finite:
-            loss = validation.loss(history.steps)
-            if loss < history.best_loss:
-                history.best_loss, self._best = loss, snapshot(self._network)
+        loss = self._check(history, validation) if validation is not None and finite else math.inf
         if validation is None or not validation.pretrained:
             current.losses.append(loss)
             history.diverged = not finite

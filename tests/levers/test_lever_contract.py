@@ -14,6 +14,7 @@ from compressnas.levers.catalogue import LEVERS, parse_levers
 CASES = {
     "width": "grouped",
     "rank": "grouped",
+    "merge": "inverted_bottlenecks",
     "depth": "resnet",
     "resolution": "grouped",
     "activation": "squeeze_excite",
