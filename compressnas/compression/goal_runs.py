@@ -65,14 +65,22 @@ class LatencyGoalRun:
         return stages.refitted(stages.precision_alone, proposal, 0)
 
     def _trials(self, proposals: list[Proposal], each: float, end: float, margin: float) -> list[Candidate]:
+        """Each trial corrects the prices, which select the next plan. If they find none, it is the next proposal."""
         stages, trials = self._stages, list[Candidate]()
-        for proposal in proposals if len(proposals) > 1 else ():
-            if len(trials) >= 2 and (stages.clock.elapsed >= end or _are_level(trials)):
+        planner, waiting = stages.all_levers.planner, iter(proposals if len(proposals) > 1 else ())
+        proposal = next(waiting, None)
+        for _ in range(MAX_TRIALS):
+            if proposal is None:
                 break
             with stages.clock.stage("Timing on the target"):
-                proposal = stages.all_levers.planner.corrected(proposal, self._goal, attempts=2, margin=margin)
+                proposal = planner.corrected(proposal, self._goal, attempts=2, margin=margin)
             if proposal.fits(self._goal):
                 trials.append(stages.refitted(stages.all_levers, proposal, 0.6 * each))
+            if len(trials) >= 2 and (stages.clock.elapsed >= end or _are_level(trials)):
+                break
+            with stages.clock.stage("Selecting"):
+                found = [(trial.proposal.plan, trial.quality.divergence) for trial in trials]
+                proposal = (found and planner.repriced(self._goal, found)) or next(waiting, None)
         return trials
 
     def best(self, deadline: float, margin: float = 1.0) -> Candidate:
@@ -82,7 +90,9 @@ class LatencyGoalRun:
         shortest = 5 + 2 * builder.finishing_seconds + 250 * builder.teacher.seconds_per_sample
         if simple is not None:
             settles = deadline - clock.elapsed < 4 * shortest or simple.quality.fidelity >= GOOD_FIDELITY
-            if stages.levers == ("precision",) or simple.quality.fidelity >= FLAWLESS or (simple.promising and settles):
+            if simple.quality.fidelity >= FLAWLESS or (
+                settles and (simple.promising or stages.levers == ("precision",))
+            ):
                 return simple
         planner, start = stages.all_levers.planner, clock.elapsed
         finalists = [] if simple is None else [simple]

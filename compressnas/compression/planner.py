@@ -1,6 +1,6 @@
 """Select plans under T(α), and correct T by timing them on the target."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from compressnas.devices.base import Device
 from compressnas.files import content_key
 from compressnas.latency.timing import Comparison, compare, exactly
 from compressnas.strategies import greedy
+from compressnas.strategies.repricing import price_factors
 from compressnas.strategies.space import Measure, Plan, Region
 from compressnas.strategies.summed import Summed
 
@@ -23,6 +24,7 @@ HIGHEST_LOAD = 0.98
 MAX_CORRECTIONS = 10
 TIMING_SECONDS = 0.8  # For one plan, where the time limit allows.
 TILT = 3.0
+WORTH_A_TRIAL = 0.93  # Of the best trial's damage.
 LAVISH = 0.85
 
 
@@ -73,8 +75,8 @@ class Planner:
             table[self.plans.span(lever.name)] *= (lasting or lever.lasting) * tilt.get(lever.name, 1)
         return Summed(lambda plans: table[np.arange(len(table)), plans] * self.plans.matters(plans), self.plans.reach)
 
-    def estimate(self, plan: Plan) -> float:
-        return float(self.damage({})(plan[None])[0])
+    def estimate(self, plan: Plan, tilt: Mapping[str, float] | None = None) -> float:
+        return float(self.damage(tilt or {})(plan[None])[0])
 
     def predicted_ms(self, plan: Plan) -> float:
         return self.latency.one(plan) / self._unit * self._original_ms
@@ -136,15 +138,19 @@ class Planner:
                 found += self._propose(plans.everything.pin(rest, 0), {}, budget)
         return sorted(found, key=self._damage_of)
 
+    def _by_region(self, tilt: Mapping[str, float], budget: float) -> list[Proposal]:
+        """The best plan of each region that can compete, the least damaging first."""
+        found: list[tuple[float, Proposal]] = []
+        for region in self._regions():
+            if self.estimate(region.first, tilt) < TILT * min((damage for damage, _ in found), default=np.inf):
+                found += [(self.estimate(x.plan, tilt), x) for x in self._propose(region, tilt, budget, region.first)]
+        return [proposal for _, proposal in sorted(found, key=lambda item: item[0])]
+
     def proposals(self, goal: Goal, count: int) -> list[Proposal]:
         """Different plans for one goal, the most promising first. Damage does not add up exactly, so trials decide."""
         plans = self.plans
         budget = self._budget(goal)
-        found: list[Proposal] = []
-        for region in self._regions():
-            if self.estimate(region.first) < TILT * min(map(self._damage_of, found), default=np.inf):
-                found += self._propose(region, {}, budget, region.first)
-        found.sort(key=self._damage_of)
+        found = self._by_region({}, budget)
         if not found:
             return []
         best = min([found[0], *self._propose(found[0].region, {}, budget)], key=self._damage_of)
@@ -158,6 +164,19 @@ class Planner:
             if self._damage_of(proposal) <= TILT * self._damage_of(best):
                 distinct.setdefault(plans.effective(proposal.plan).tobytes(), proposal)
         return list(distinct.values())[:count]
+
+    def repriced(self, goal: Goal, trials: Sequence[tuple[Plan, float]]) -> Proposal | None:
+        """The best plan by prices that agree with these plans' divergences, if it promises to beat them."""
+        plans = self.plans
+        names = [lever.name for lever in plans.levers]
+        alone = [self.damage({other: other == name for other in names}) for name in names]
+        priced = np.stack([damage(np.array([plan for plan, _ in trials])) for damage in alone], 1)
+        measured = np.array([lever.priced_by_running for lever in plans.levers])
+        factors = price_factors(priced, np.array([divergence for _, divergence in trials]), measured)
+        tilt = dict(zip(names, factors.tolist(), strict=True))
+        best = self._by_region(tilt, self._budget(goal))[:1]
+        promises = best and self.estimate(best[0].plan, tilt) < WORTH_A_TRIAL * (priced @ factors).min()
+        return best[0] if promises else None
 
     def corrected(self, proposal: Proposal, goal: Goal, attempts: int, margin: float = 1.0) -> Proposal:
         """Time the plan; if it misses or leaves budget unused, correct T by that measurement and select again.
@@ -202,7 +221,7 @@ class Planner:
             return min(missing, key=lambda item: item[0])[1]
         # Within the budget the least damage wins, but a plan that is far faster than asked was selected by a wrong T.
         snug = [fit for load, fit in fitting if load >= 0.93] or [max(fitting, key=lambda item: item[0])[1]]
-        return min(snug, key=lambda fit: float(self.damage(fit.tilt)(fit.plan[None])[0]))
+        return min(snug, key=lambda fit: self.estimate(fit.plan, fit.tilt))
 
     def _without_dropped(self, proposal: Proposal) -> Proposal:
         """A lever may have been dropped since the proposal was made."""
