@@ -39,12 +39,13 @@ ROWS = {
     "resnet18-quick": Row("resnet18", PRUNING, 1.5, "4m", 63),
     "ptb_lstm-quick": Row("ptb_lstm", PRUNING, 2.5, "45s", 1.90),
     "mobilenetv2-quick": Row("mobilenetv2", PRUNING, 1.3, "90s", None),
-    "resnet18-twice": Row("resnet18", "all", 2, "10m", 76.0, times_peer=True),
-    "resnet50-twice": Row("resnet50", "all", 2, "15m", 80.5, times_peer=True),
-    "mobilenetv2-twice": Row("mobilenetv2", "all", 2, "10m", 75.0, times_peer=True),
-    "resnet56-twice": Row("resnet56", "all", 2, "10m", 90.0, times_peer=True),
-    "ptb_lstm-twice": Row("ptb_lstm", "all", 2, "5m", 1.68, times_peer=True),
-    "mobilenetv3": Row("mobilenetv3", "all", 1.5, "10m", 78.0),
+    "resnet18-twice": Row("resnet18", "all", 2, "10m", 77.5, times_peer=True),
+    "resnet50-twice": Row("resnet50", "all", 2, "15m", 82.0, times_peer=True),
+    "mobilenetv2-twice": Row("mobilenetv2", "all", 2, "10m", 78.0, times_peer=True),
+    "resnet56-twice": Row("resnet56", "all", 2, "10m", 92.2, times_peer=True),
+    "resnet56-thrice": Row("resnet56", "all", 3, "10m", 91.0, times_peer=True),
+    "ptb_lstm-twice": Row("ptb_lstm", "all", 2, "5m", 1.570, times_peer=True),
+    "mobilenetv3": Row("mobilenetv3", "all", 2, "10m", 79.0),
     "resnet18-int8": Row("resnet18", "all", 0.9, "1m", 79.3, times_peer=True),
     "resnet18-float": Row("resnet18", NO_PRECISION, 2.5, "10m", 74.5),
     "resnet18-pruned": Row("resnet18", PRUNING, 1.5, "10m", 69.0),
@@ -98,6 +99,7 @@ def main(
     out: Annotated[Path, typer.Option()],
     only: Annotated[list[str] | None, typer.Option(help=", ".join(ROWS))] = None,
     time_limit: Annotated[str | None, typer.Option(help="In place of each row's own.")] = None,
+    samples: Annotated[Path | None, typer.Option(help="In place of the workload's own.")] = None,
     device: str = "auto",
     strategy: str = "greedy",
     pruners: Annotated[bool, typer.Option(help="Run the pruning peers in our place, on the ResNets' rows.")] = False,
@@ -112,8 +114,8 @@ def main(
                 _pruners(row, workload, out, time_limit or row.time_limit, resnet56_weights)
             continue
         asked = round(row.speedup * (_peer(workload, out)["speedup"] if row.times_peer else 1), 2)
-        arguments = ["compress", workload / "model.onnx", "--data", workload / "samples.npz", "--out", out / name]
-        arguments += ["--strategy", strategy]
+        arguments = ["compress", workload / "model.onnx", "--data", samples or workload / "samples.npz"]
+        arguments += ["--out", out / name, "--strategy", strategy]
         arguments += ["--speedup", asked, "--levers", row.levers, "--time-limit", time_limit or row.time_limit]
         with tempfile.TemporaryDirectory() as empty:
             run = run_command([*arguments, "--min-fidelity", 0, "--device", device], Path(empty), out / f"{name}.log")
@@ -124,6 +126,7 @@ def main(
                 "tool": "compressnas",
                 "row": name if strategy == "greedy" else f"{name} by {strategy}",
                 "workload": row.workload,
+                "samples": samples and samples.name,
                 "asked": asked,
                 "goal": row.goal,
                 "time_limit": time_limit or row.time_limit,
