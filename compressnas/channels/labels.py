@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from compressnas.graph.runtime import Trace
 
-Axis = np.ndarray | None  # None is an axis that cannot change: batch, space, time.
+type Axis = np.ndarray | None  # None is an axis that cannot change: batch, space, time.
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from compressnas.channels.labels import Axis, Labels, Reader
 from compressnas.graph.nodes import RECURRENT, attribute, constant, operand, reads
 
-Rule = Callable[[Labels, ir.Node], Sequence[Axis]]
+type Rule = Callable[[Labels, ir.Node], Sequence[Axis]]
 RULES: dict[str, Rule] = {}
 
 MIN_WHOLE_GROUPS = 4  # With fewer groups or heads than this, dropping one is too coarse a step.

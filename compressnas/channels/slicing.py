@@ -11,7 +11,7 @@ from compressnas.graph import nodes
 from compressnas.graph.nodes import RECURRENT, attribute, constant, insert, operand, operator
 from compressnas.graph.runtime import Trace
 
-Kept = dict[str, dict[int, np.ndarray]]  # Value -> axis -> the positions that stay; only axes that change.
+type Kept = dict[str, dict[int, np.ndarray]]  # Value -> axis -> the positions that stay; only axes that change.
 
 
 def cut(model: ir.Model, coupling: Coupling, removed: np.ndarray) -> Kept:

@@ -25,7 +25,7 @@ def _needs(name: str, target: Target) -> str | None:
     return missing_here(target.runtime)
 
 
-def _test_network() -> "Job":
+def _test_network() -> Job:
     """Convolutions with ReLU6 and a padding value, both of which an old TensorRT misreads in fp16."""
     import onnx
 
@@ -41,7 +41,7 @@ def _test_network() -> "Job":
     return onnx.shape_inference.infer_shapes(add.model(x)).SerializeToString(), add.feed
 
 
-def _self_test(device: "Device") -> list[dict[str, Any]]:
+def _self_test(device: Device) -> list[dict[str, Any]]:
     """A small network in each precision: its outputs, its time, and that its profile can be traced to its layers."""
     from compressnas.core.measuring import run_here
     from compressnas.devices.base import TOLERANCES, relative_error

@@ -15,7 +15,7 @@ def fetch(key: str) -> dict[str, np.ndarray] | None:
     try:
         with np.load(path) as stored:
             arrays = dict(stored)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # Absent or damaged: the stage runs again.
+    except OSError, ValueError, EOFError, zipfile.BadZipFile:  # Absent or damaged: the stage runs again.
         return None
     path.touch()
     return arrays

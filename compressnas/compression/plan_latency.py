@@ -29,7 +29,7 @@ class Slot:
     middle_choice: int | None = None  # For half of a factored layer, the choice that sets the width between the two.
     half: int | None = None
 
-    def given(self, choice: int, moved: bool) -> "Slot":
+    def given(self, choice: int, moved: bool) -> Slot:
         return replace(self, conditions=(*self.conditions, (choice, moved)))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -23,9 +22,6 @@ from compressnas.precision.rewriting import write_as_gates
 from compressnas.recovery.student import Student
 from compressnas.strategies.space import Plan, Region
 from compressnas.strategies.summed import Reach
-
-Kind = TypeVar("Kind", bound=Effect)
-Outcome = TypeVar("Outcome")
 
 
 class LeverDropped(Exception):
@@ -85,7 +81,7 @@ class Plans:
                 raise
             self._drop(name, stage, error)
 
-    def attempt(self, work: Callable[[Plan], Outcome], plan: Plan, stage: str) -> Outcome:
+    def attempt[Outcome](self, work: Callable[[Plan], Outcome], plan: Plan, stage: str) -> Outcome:
         """Do some work on a plan. If it fails, add the plan's levers one by one to find the one to drop."""
         try:
             return work(plan)
@@ -119,7 +115,7 @@ class Plans:
         """The positions of a lever's choices in a plan."""
         return list(self._spans.get(name, ()))
 
-    def effects(self, kind: type[Kind]) -> list[Kind]:
+    def effects[Kind: Effect](self, kind: type[Kind]) -> list[Kind]:
         """The effects of one kind, with their choices as positions in a plan."""
         return [effect for effect in self._effects if isinstance(effect, kind)]
 

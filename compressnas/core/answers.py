@@ -21,7 +21,7 @@ MOST_LISTED = 5
 ROUNDING = 1e-4  # Of an output's largest value. Two runtimes differ by this much on one model.
 SIDES = ("Original", "Result")
 
-Runs = tuple[Outputs, Outputs]  # The original's and the result's, as is every pair here.
+type Runs = tuple[Outputs, Outputs]  # The original's and the result's, as is every pair here.
 
 
 @dataclass(frozen=True)

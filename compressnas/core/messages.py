@@ -16,7 +16,7 @@ def _how_timed(verdict: Verdict, percentile: float | None) -> str:
     return f"{how} at the {percentile:g}th percentile" if percentile else how
 
 
-def describe_quality(quality: "Quality", floor: Floor) -> str:
+def describe_quality(quality: Quality, floor: Floor) -> str:
     evidence = f"{100 * floor.confidence:g}% confidence"
     text = f"fidelity {quality.fidelity:.3f} (at least {quality.bound(floor.confidence):.3f} with {evidence}, "
     text += f"from {quality.independent} independent held-out samples)"
@@ -27,7 +27,7 @@ def describe_quality(quality: "Quality", floor: Floor) -> str:
     return text
 
 
-def _limit(quality: "Quality", floor: Floor) -> str:
+def _limit(quality: Quality, floor: Floor) -> str:
     """The option that is not met."""
     by_fidelity = Floor(floor.min_fidelity, None, floor.confidence)
     if floor.max_drop is None or not by_fidelity.is_shown(quality):
@@ -35,7 +35,7 @@ def _limit(quality: "Quality", floor: Floor) -> str:
     return f"--max-drop {floor.max_drop:g}"
 
 
-def _where_damaged(quality: "Quality", floor: Floor) -> str:
+def _where_damaged(quality: Quality, floor: Floor) -> str:
     for output in quality.outputs:
         least, name = floor.least_fidelity(output, quality), f"'{output.outputs[0]}' ({output.kind})"
         if output.ceiling < least and output.ceiling <= output.fidelity < output.errors.kept:
@@ -47,7 +47,7 @@ def _where_damaged(quality: "Quality", floor: Floor) -> str:
     return ""
 
 
-def describe_shortfall(quality: "Quality", floor: Floor) -> tuple[str, str]:
+def describe_shortfall(quality: Quality, floor: Floor) -> tuple[str, str]:
     """Why the floor is not shown, as the start of a sentence, and whole sentences on what would show it."""
     limit = _limit(quality, floor)
     if not floor.looks_met(quality):

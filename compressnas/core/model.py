@@ -44,7 +44,7 @@ class LoadedModel:
     original: ir.Model
     interface: Interface
     feed: Feed  # What is timed.
-    samples: "Samples | None"
+    samples: Samples | None
     stated_kinds: Mapping[str, str] = field(default_factory=dict)
     as_deployed: bool = False  # Its layers are then listed as the file runs them, for a prediction.
 
@@ -69,7 +69,7 @@ class LoadedModel:
         return layers_of(self.model, self.seen)
 
     @cached_property
-    def coupling(self) -> "Coupling":
+    def coupling(self) -> Coupling:
         from compressnas.channels.coupling import couple  # It brings SciPy, which timing a model need not wait for.
 
         return couple(self.model, self.seen, self.interface.states)
@@ -83,13 +83,13 @@ class LoadedModel:
         return self._session.run(None, feed)
 
     @cached_property
-    def reference(self) -> "Reference":
+    def reference(self) -> Reference:
         from compressnas.quality.reference import Reference  # It brings SciPy too.
 
         return Reference(self.model, self.run, self.interface, self.samples)
 
     @cached_property
-    def kinds(self) -> "dict[str, OutputKind]":
+    def kinds(self) -> dict[str, OutputKind]:
         """What each output means: as stated by the user, else by the model's metadata, else as detected."""
         return self.reference.kinds(self.feed, self.stated_kinds)
 

@@ -69,7 +69,7 @@ class Result:
             return None
         return self.folder / "model.onnx"
 
-    def module(self) -> "GraphModule":
+    def module(self) -> GraphModule:
         """The result as a trainable PyTorch module, in float32 whatever its precision."""
         from compressnas.execution.module import GraphModule
 
@@ -83,7 +83,7 @@ def _report(folder: Path) -> dict[str, Any]:
     try:
         report = json.loads((folder / "report.json").read_bytes())
         return report if report["tool"] == TOOL else {}
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return {}
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from compressnas.graph.interface import Interface
 from compressnas.graph.runtime import RUNTIME_ERRORS, Feed, Runner
 
-Axes = Sequence[tuple[str, int]]  # Axes of inputs that change together.
+type Axes = Sequence[tuple[str, int]]  # Axes of inputs that change together.
 
 STRIDES = (1, 2, 4, 8, 16, 32, 64)
 MAX_GROWTH = 2  # In elements, of any feed but the smallest.

@@ -45,14 +45,14 @@ class Verdict:
     floor: Floor
     submission: Submission
     timing: Comparison
-    quality: "Quality | None"  # None for the original, where there are no samples.
+    quality: Quality | None  # None for the original, where there are no samples.
     measured: bool
     changed: bool
     good_enough: bool
     fault: str | None = None  # How the file fails at another size of its inputs.
     engine: Engine | None = None
     details: dict[str, Any] = field(default_factory=dict)
-    differences: "Sequence[Difference]" = ()  # The verifying samples on which it differs most.
+    differences: Sequence[Difference] = ()  # The verifying samples on which it differs most.
 
     @property
     def in_time(self) -> bool:
@@ -88,7 +88,7 @@ class Verifier:
         loaded: LoadedModel,
         measurer: Measurer,
         floor: Floor,
-        judge: "Judge | LabelJudge | None" = None,
+        judge: Judge | LabelJudge | None = None,
         watched: Sequence[np.ndarray] = (),
     ) -> None:
         """`watched` are samples of the other splits, on which damage counts too."""
@@ -100,7 +100,7 @@ class Verifier:
         self._qualities: dict[bytes, Quality] = {}
         self._differences: dict[bytes, list[Difference]] = {}
 
-    def _quality(self, submission: Submission) -> "Quality":
+    def _quality(self, submission: Submission) -> Quality:
         samples, device = self._loaded.samples, self._measurer.device
         assert samples is not None and self._judge is not None
         if submission.content not in self._qualities:

@@ -32,8 +32,8 @@ class Slots(ABC):
     def __init__(self, threads: int, provider: str) -> None:
         self._threads = threads
         self._provider = provider
-        self._models: "dict[int, Any]" = {}
-        self._repeats: "dict[int, Callable[[], Any]]" = {}  # `run` leaves a call here that runs its feed again.
+        self._models: dict[int, Any] = {}
+        self._repeats: dict[int, Callable[[], Any]] = {}  # `run` leaves a call here that runs its feed again.
 
     @abstractmethod
     def open(self, slot: int, model: bytes, profiled: bool) -> None: ...
@@ -51,7 +51,7 @@ class Slots(ABC):
 
     def rounds(self, slots: "list[int]", seconds: float) -> np.ndarray:
         """As the slots take turns on their last feeds, each run's nanoseconds: by the clock, and on a processor."""
-        times: "list[tuple[float, float]]" = []
+        times: list[tuple[float, float]] = []
         deadline = time.perf_counter() + seconds
         while len(times) < MIN_ROUNDS * len(slots) or time.perf_counter() < deadline:
             for repeat in map(self._repeats.__getitem__, slots):
@@ -152,7 +152,7 @@ class _Server:
 
     def __init__(self, slots: "type[Slots]") -> None:
         self._slots = slots
-        self._models: "dict[int, bytes]" = {}
+        self._models: dict[int, bytes] = {}
 
     def answer(self, method: bytes, numbers: "list[int]", parts: "list[bytes]") -> "list[bytes]":
         slot = numbers[0]

@@ -17,8 +17,8 @@ from compressnas.graph.nodes import ancestors
 from compressnas.graph.runtime import Feed, Runner, open_session
 from compressnas.graph.storage import from_bytes
 
-Job = tuple[bytes, Feed]
-ShapeRanges = Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # Each input's least and greatest shape.
+type Job = tuple[bytes, Feed]
+type ShapeRanges = Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]  # Each input's least and greatest shape.
 
 # For the `relative_error` of a target's outputs against this machine's, for one file. Rounding differs between them.
 TOLERANCES = {"fp32": 0.02, "fp16": 0.08, "int8": 0.3}
@@ -87,7 +87,7 @@ class Rounds:
     wall_ms: np.ndarray
     processor_ms: np.ndarray | None = None  # Only where a run keeps one core busy, so that the rest was waiting.
 
-    def of_job(self, index: int) -> "Rounds":
+    def of_job(self, index: int) -> Rounds:
         processor_ms = None if self.processor_ms is None else self.processor_ms[:, [index]]
         return Rounds(self.wall_ms[:, [index]], processor_ms)
 

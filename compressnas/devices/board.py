@@ -7,13 +7,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from compressnas.devices.transport import Transport, has_posix_shell
 from compressnas.errors import InputError, TargetError
 from compressnas.files import content_key
-
-Taken = TypeVar("Taken")
 
 RETAKES = 4
 POLL_SECONDS = 2.0
@@ -56,7 +54,7 @@ class State:
     over_current_events: int = 0  # During our measurements so far.
 
     @classmethod
-    def parse(cls, text: str) -> "State":
+    def parse(cls, text: str) -> State:
         facts: dict[str, list[str]] = {}
         for key, _, value in (line.partition("=") for line in text.splitlines()):
             if value.strip():
@@ -159,7 +157,7 @@ class Board:
             )
         self.state = replace(after, over_current_events=self.state.over_current_events + events)
 
-    def steadily(self, take: Callable[[], Taken]) -> Taken:
+    def steadily[Taken](self, take: Callable[[], Taken]) -> Taken:
         """Wait out throttling, and take again whatever it touched."""
         patience = self.transport.target.cooling_timeout_s
         if not (patience and self.state.senses_throttling):

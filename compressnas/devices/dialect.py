@@ -17,7 +17,7 @@ from compressnas.graph.nodes import attribute, constant, operand
 from compressnas.graph.runtime import Feed, evaluate
 from compressnas.graph.storage import to_bytes
 
-Version = tuple[int, ...]
+type Version = tuple[int, ...]
 
 _OPSETS = {(10, 15): 24, (10,): 20, (8, 5): 17, (): 13}  # The highest, from each version on.
 _ARRIVALS = {"HardSwish": (8, 5), "Reciprocal": (8, 5), "LayerNormalization": (8, 6), "Gelu": (10,), "Mish": (11,)}
@@ -35,7 +35,7 @@ _NEVER |= {
 
 _SEQUENCE_LENGTHS = 4  # The one input of a recurrent layer that holds integers.
 
-Add = Callable[..., ir.Value]
+type Add = Callable[..., ir.Value]
 
 
 def _gelu(node: ir.Node, add: Add, x: ir.Value) -> ir.Value:

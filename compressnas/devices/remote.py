@@ -75,7 +75,7 @@ class RemoteSessions:
     def run(self, slot: int, feed: Feed) -> list[np.ndarray]:
         parts = (part for name, array in feed.items() for part in (name.encode(), *agent.tensor_parts(array)))
         reply = self._call("run", [slot], *parts)
-        return list(map(agent.tensor_of, reply[0::2], reply[1::2]))
+        return list(map(agent.tensor_of, reply[0::2], reply[1::2], strict=True))
 
     def rounds(self, slots: list[int], seconds: float) -> np.ndarray:
         return np.array(agent.unpacked(self._call("rounds", [int(seconds * 1e9), *slots], seconds=seconds)[0]))

@@ -21,7 +21,7 @@ from compressnas.devices.catalogue import RUNTIMES
 from compressnas.errors import InputError, first_line
 from compressnas.files import read_small, shipped_folder
 
-TargetName = str | os.PathLike[str]
+type TargetName = str | os.PathLike[str]
 MAX_TARGET_BYTES = 100_000
 
 

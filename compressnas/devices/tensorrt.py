@@ -25,7 +25,7 @@ from compressnas.graph.storage import from_bytes
 KEPT_ENGINES = 16
 PROFILED_SECONDS = 0.3
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ job=$!; echo $job >{JOB_FILE}; wait $job; status=$?
 class Process:
     """A command on the device, with its input and output open."""
 
-    def __init__(self, transport: "Transport", command: list[str], on_terminal: bool = False) -> None:
+    def __init__(self, transport: Transport, command: list[str], on_terminal: bool = False) -> None:
         self._transport = transport
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         # Ctrl-C is ours to handle, and verifying the best model so far still needs the connection. A client of ssh's

@@ -17,8 +17,8 @@ from compressnas.graph import nodes
 from compressnas.graph.runtime import Feed, fragment, open_session
 
 # Sizes and whatever follows from them alone stay in NumPy, so they never wait for a GPU or confuse an exporter.
-Values = dict[str, Any]
-Hook = Callable[[Callable[..., Any], list[Any]], Any]  # Called with a node's function and arguments, in its place.
+type Values = dict[str, Any]
+type Hook = Callable[[Callable[..., Any], list[Any]], Any]  # Called with a node's function and arguments, in its place.
 
 _DIGESTS = " digests"  # Among the values of a run with repeatable noise.
 

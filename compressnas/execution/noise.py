@@ -13,7 +13,7 @@ from torch import Tensor
 from compressnas.execution.registry import operator, require
 from compressnas.execution.shaping import TORCH_TYPES
 
-Seeds = Sequence[int] | None
+type Seeds = Sequence[int] | None
 
 
 def sample_digests(batch: Tensor) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compressnas.execution.registry import operator, require
 
-Recall = Callable[[Tensor], Tensor]  # Sees the previous hidden state just before the layer reads it.
+type Recall = Callable[[Tensor], Tensor]  # Sees the previous hidden state just before the layer reads it.
 
 _ACTIVATIONS = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}

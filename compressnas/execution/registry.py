@@ -3,9 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from typing import Any
 
 
 class Unsupported(Exception):
@@ -24,7 +22,7 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, python: tuple[int, ...] = ()) -> Callable[[Function], Function]:
+def operator[Function: Callable[..., Any]](*names: str, python: tuple[int, ...] = ()) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         keywords = frozenset(inspect.signature(function).parameters)
         OPERATORS.update(dict.fromkeys(names, Operator(function, frozenset(python), keywords)))

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from compressnas.execution.registry import operator, require
 
-Sizes = Sequence[int] | None
+type Sizes = Sequence[int] | None
 
 
 def window(

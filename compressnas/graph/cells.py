@@ -56,7 +56,7 @@ class _Gate:
     bias: np.ndarray
     gated_bias: np.ndarray  # The part that a reset gate scales.
 
-    def negated(self) -> "_Gate":
+    def negated(self) -> _Gate:
         return _Gate(-self.from_frame, [-matrix for matrix in self.from_states], -self.bias, -self.gated_bias)
 
 

@@ -14,7 +14,7 @@ from compressnas.graph import nodes
 from compressnas.graph.nodes import REARRANGING, RECURRENT, attribute, operator
 from compressnas.graph.runtime import Feed
 
-Shapes = Mapping[str, Sequence[int]]
+type Shapes = Mapping[str, Sequence[int]]
 
 MAX_ELEMENTS = 2**28
 CARRYING = (*REARRANGING, "Slice", "Split", "Gather", "Concat")

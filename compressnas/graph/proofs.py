@@ -10,7 +10,7 @@ from compressnas.graph import nodes
 from compressnas.graph.folding import fold_constants
 from compressnas.graph.runtime import evaluate
 
-Sizes = Mapping[tuple[str, int], int]  # (input, axis) -> size.
+type Sizes = Mapping[tuple[str, int], int]  # (input, axis) -> size.
 
 
 def computing(model: ir.Model, value: ir.Value) -> ir.Model:

@@ -11,8 +11,8 @@ import onnxruntime as ort
 
 from compressnas.graph.nodes import constant, reads
 
-Feed = dict[str, np.ndarray]
-Runner = Callable[[Feed], list[np.ndarray]]
+type Feed = dict[str, np.ndarray]
+type Runner = Callable[[Feed], list[np.ndarray]]
 
 SMALL = 256  # Elements.
 
@@ -101,7 +101,7 @@ class Trace:
         ends = self.argument(node, "ends", 2)
         axes = self.argument(node, "axes", 3, range(len(ends)))
         steps = self.argument(node, "steps", 4, [1] * len(ends))
-        return list(zip(axes, map(slice, starts, ends, steps), strict=True))
+        return list(zip(axes, map(slice, starts, ends, steps, strict=True), strict=True))
 
     def pads(self, node: ir.Node) -> list[tuple[int, int, int]]:
         """Each axis of a Pad, with what it gains before and after."""

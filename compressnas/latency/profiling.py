@@ -28,7 +28,7 @@ RETAKING_SECONDS = 0.8
 _TAG = re.compile(r"@(\d+)@")
 _WINDOW = re.compile(r"Conv\w* ([\dx]+)/")
 
-Taken = tuple[list[tuple[Signature, float]], float]  # The layers' times, and the reference's beside them.
+type Taken = tuple[list[tuple[Signature, float]], float]  # The layers' times, and the reference's beside them.
 
 
 def tag(name: str, layer: int) -> str:

@@ -201,7 +201,7 @@ def _decoder(net: Draft, x: Map) -> str:
     return net.conv(Map(y, x.channels, 2 * x.side), 16, act=False).name
 
 
-Block = Callable[[Draft, Map, int, int], Map]
+type Block = Callable[[Draft, Map, int, int], Map]
 BLOCKS: tuple[Block, ...] = (_plain, _basic, _factored, _bottleneck, _grouped, _inverted, _inverted, _inverted)
 BLOCKS += (_fused, _separable, _dense, _inception, _shuffle, _convnext)
 

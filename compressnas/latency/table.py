@@ -48,7 +48,7 @@ class Entry(NamedTuple):
     spread_ms: NonNegativeFloat  # The standard deviation of its measurements.
     measurements: PositiveInt
 
-    def scaled(self, factor: float) -> "Entry":
+    def scaled(self, factor: float) -> Entry:
         return self._replace(ms=round(self.ms * factor, 6), spread_ms=round(self.spread_ms * factor, 6))
 
 
@@ -80,7 +80,7 @@ class Table(BaseModel):
     def add(self, measured: Iterable[tuple[Signature, float]]) -> None:
         self._pool(Entry(signature, ms, 0.0, 1) for signature, ms in measured)
 
-    def merge(self, other: "Table") -> None:
+    def merge(self, other: Table) -> None:
         known_saturation = other.capabilities.saturates is not None and self.capabilities.saturates is None
         if known_saturation or not self.entries:
             self.capabilities = other.capabilities

@@ -34,7 +34,7 @@ class Comparison:
     speedup: Estimate
 
     @property
-    def at_worst(self) -> "Comparison":
+    def at_worst(self) -> Comparison:
         ms = self.latency_ms
         speedup = self.speedup
         return replace(self, latency_ms=replace(ms, value=ms.high), speedup=replace(speedup, value=speedup.low))

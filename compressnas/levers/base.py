@@ -18,8 +18,8 @@ from compressnas.recovery.student import Student
 from compressnas.training.augment import View
 from compressnas.training.teacher import Teacher
 
-Findings = dict[str, np.ndarray]  # What the analysis learned. Plain arrays, so that it can be stored.
-Damage = list[np.ndarray]  # For each choice, the divergence that each of its levels would cause.
+type Findings = dict[str, np.ndarray]  # What the analysis learned. Plain arrays, so that it can be stored.
+type Damage = list[np.ndarray]  # For each choice, the divergence that each of its levels would cause.
 
 
 class Original(Protocol):

@@ -40,7 +40,7 @@ class Fold:
     inner_values: frozenset[str]  # What the layers after the first read.
     folded: Layer  # It keeps the name of the last.
 
-    def covers(self, other: "Effect") -> bool:
+    def covers(self, other: Effect) -> bool:
         if isinstance(other, Narrow):
             return any(value in self.inner_values for value, _ in other.places)
         if isinstance(other, Factor):

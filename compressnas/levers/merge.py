@@ -29,7 +29,7 @@ MOST_LAYERS = 3
 _RECTIFIERS = ("Relu", "Clip", "LeakyRelu", "PRelu")
 _GEOMETRY = ("strides", "dilations", "pads", "auto_pad")
 
-Block = Sequence[Linear]  # Each layer but the last feeds an activation, and that feeds the next layer alone.
+type Block = Sequence[Linear]  # Each layer but the last feeds an activation, and that feeds the next layer alone.
 
 
 def _has_window(layer: Linear) -> bool:

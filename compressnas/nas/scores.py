@@ -72,7 +72,7 @@ class Scoring:
     recipe: Recipe
 
     @classmethod
-    def of(cls, score: Any, family: Family, taught: bool, published: bool, steps: int | None) -> "Scoring":
+    def of(cls, score: Any, family: Family, taught: bool, published: bool, steps: int | None) -> Scoring:
         kind = score.strip().lower() if isinstance(score, str) else score or ("rmi" if taught else "train")
         if kind not in ("rmi", "train") and not callable(kind):
             raise InputError(f"There is no score '{score}'; use rmi or train.")
@@ -88,7 +88,7 @@ class Scoring:
     def leaders(self) -> int:
         return self.recipe.leaders if self.kind == "rmi" else 0
 
-    def at_full_depth(self) -> "Scoring":
+    def at_full_depth(self) -> Scoring:
         return replace(self, recipe=replace(self.recipe, shallow=False, steps=math.ceil(0.7 * self.recipe.steps)))
 
     def journal(self, family: Family, dataset: SearchDataset) -> Journal:

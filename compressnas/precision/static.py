@@ -14,7 +14,7 @@ from compressnas.graph.nodes import attribute, constant, operand, operator, sole
 from compressnas.precision.placement import MOVING, data_inputs, learned_layers, static_nodes
 from compressnas.precision.weights import Weights
 
-Ranges = Mapping[str, tuple[float, float]]
+type Ranges = Mapping[str, tuple[float, float]]
 
 LARGEST_BIAS = 2**30
 _LAYERS = ("Conv", "Gemm")

@@ -35,10 +35,10 @@ class Errors:
     def kept(self) -> float:
         return float(np.clip(1 - self.shares.max(initial=0), 0, 1))
 
-    def __getitem__(self, rows: np.ndarray) -> "Errors":
+    def __getitem__(self, rows: np.ndarray) -> Errors:
         return replace(self, lost=self.lost[rows], stake=self.stake[rows])
 
-    def by_group(self, groups: np.ndarray) -> "Errors":
+    def by_group(self, groups: np.ndarray) -> Errors:
         """One row for each group of samples: their mean."""
         _, rows, counts = np.unique(groups, return_inverse=True, return_counts=True)
         means = np.zeros((2, len(counts), self.lost.shape[1]))

@@ -31,13 +31,13 @@ class Floor:
     def needs_evidence(self) -> bool:
         return self.min_fidelity > 0 or self.max_drop is not None
 
-    def least_fidelity(self, output: "OutputQuality", quality: "Quality") -> float:
+    def least_fidelity(self, output: OutputQuality, quality: Quality) -> float:
         """Where no metric speaks of an output, the points that may be lost are those of its fidelity."""
         if self.max_drop is None or (quality.metric and output.outputs[0] in quality.metric.outputs):
             return self.min_fidelity
         return max(self.min_fidelity, 1 - self.max_drop / 100)
 
-    def _allows(self, quality: "Quality", fidelities: list[float], drop: float) -> bool:
+    def _allows(self, quality: Quality, fidelities: list[float], drop: float) -> bool:
         pairs = zip(quality.outputs, fidelities, strict=True)
         if any(fidelity < self.least_fidelity(output, quality) - 1e-9 for output, fidelity in pairs):
             return False
@@ -46,12 +46,12 @@ class Floor:
         keeps_classes = min(output.ceiling for output in quality.outputs) >= LEAST_CEILING
         return (keeps_classes or quality.metric.is_the_users) and drop <= self.max_drop + 1e-9
 
-    def looks_met(self, quality: "Quality", slack: float = 0.0) -> bool:
+    def looks_met(self, quality: Quality, slack: float = 0.0) -> bool:
         """By the point estimates, with `slack` of fidelity to spare. Enough to choose by, never to grant a verdict."""
         fidelities = [max(min(output.fidelity, output.elsewhere) - slack, 0) for output in quality.outputs]
         return self._allows(quality, fidelities, quality.metric.drop + 100 * slack if quality.metric else 0)
 
-    def is_shown(self, quality: "Quality", repeats: float = 1) -> bool:
+    def is_shown(self, quality: Quality, repeats: float = 1) -> bool:
         """Whether the bounds clear the floor. With `repeats`, whether they would on that many times the samples."""
         fidelities = [
             output.bound(self.confidence, repeats) if self.least_fidelity(output, quality) > 0 else 0
@@ -60,7 +60,7 @@ class Floor:
         bounded = quality.metric if self.max_drop is not None else None
         return self._allows(quality, fidelities, bounded.drop_bound(self.confidence, repeats) if bounded else 0)
 
-    def samples_needed(self, quality: "Quality") -> int | None:
+    def samples_needed(self, quality: Quality) -> int | None:
         """Independent samples in all, with which the same result would be shown. None if no likely number would."""
         allowed = min(1 - self.min_fidelity, 1 if self.max_drop is None else self.max_drop / 100)
         if quality.independent:

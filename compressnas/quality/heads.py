@@ -19,11 +19,11 @@ SURE_WEIGHT = 0.2
 BACKGROUND_SHARE = 0.2  # Of a loss, where the rest goes to the positions of rare events.
 
 
-def _noise(like: "Tensor", random: "Generator") -> "Tensor":
+def _noise(like: Tensor, random: Generator) -> Tensor:
     return like.new_empty(like.shape, device="cpu").float().normal_(generator=random).to(like.device)
 
 
-def bernoulli_divergence(student: "Tensor", teacher: "Tensor") -> "Tensor":
+def bernoulli_divergence(student: Tensor, teacher: Tensor) -> Tensor:
     """Twice the Kullback-Leibler divergence of each probability, and the squared change of each likely one's logit.
 
     The first alone is flat where a sigmoid saturates, and would price the loss of a sure detection at almost nothing.
@@ -33,7 +33,7 @@ def bernoulli_divergence(student: "Tensor", teacher: "Tensor") -> "Tensor":
     return 2 * (teacher * yes + (1 - teacher) * no) + SURE_WEIGHT * teacher * (yes - no).square()
 
 
-def bernoulli_curvature(teacher: "Tensor") -> "Tensor":
+def bernoulli_curvature(teacher: Tensor) -> Tensor:
     slope = 1 / (teacher + LEAST_PROBABILITY) + 1 / (1 - teacher + LEAST_PROBABILITY)  # Of the logit.
     return slope + SURE_WEIGHT * teacher * slope.square()
 
@@ -50,29 +50,29 @@ class Head(ABC):
         """Set only for scores whose scale changes no answer, which may therefore be rescaled."""
         return None
 
-    def divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+    def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         """A mean over samples. For small differences it is the square that `probe` estimates."""
         if student.shape != teacher.shape:  # An inner value at a lower resolution; the outputs still count.
             return student.float().new_zeros(())
         return self._divergence(student.float(), teacher.float())
 
-    def by_scale(self, student: "Tensor", teacher: "Tensor", scales: np.ndarray) -> "Tensor":
+    def by_scale(self, student: Tensor, teacher: Tensor, scales: np.ndarray) -> Tensor:
         """The divergence at each multiple of the student's class scores, which changes no answer."""
         return self.divergence(student, teacher).expand(len(scales))
 
-    def loss(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+    def loss(self, student: Tensor, teacher: Tensor) -> Tensor:
         """What distillation minimises."""
         return self.divergence(student, teacher)
 
-    def findings(self, teacher: "Tensor") -> float:
+    def findings(self, teacher: Tensor) -> float:
         """How much the model surely finds, where the value says so. Views that lose that are unlike the data."""
         return 0.0
 
     @abstractmethod
-    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor": ...
+    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def probe(self, teacher: "Tensor", samples: int, random: "Generator") -> "Tensor":
+    def probe(self, teacher: Tensor, samples: int, random: Generator) -> Tensor:
         """A random direction v with E[(v·Δ)²] = the divergence of Δ, summed over the samples."""
 
 
@@ -81,13 +81,13 @@ class ElementwiseHead(Head):
     """A head whose divergence is a mean of one term for each element."""
 
     @abstractmethod
-    def curvature(self, teacher: "Tensor") -> "Tensor | float":
+    def curvature(self, teacher: Tensor) -> Tensor | float:
         """The weight of each element's squared difference, where that is small."""
 
-    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return ((student - teacher).square() * self.curvature(teacher)).mean()
 
-    def probe(self, teacher: "Tensor", samples: int, random: "Generator") -> "Tensor":
+    def probe(self, teacher: Tensor, samples: int, random: Generator) -> Tensor:
         return _noise(teacher, random) * (self.curvature(teacher) * (samples / teacher.numel())) ** 0.5
 
 
@@ -100,9 +100,9 @@ class ValuesHead(ElementwiseHead):
     events: tuple[int, ...] = ()  # The positions on the axis that hold logits of rare events.
     event_rate: float = 1.0
     # `weights` on a device, since each upload makes the host wait for a GPU.
-    _uploaded: dict[object, "Tensor"] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _uploaded: dict[object, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def curvature(self, teacher: "Tensor") -> "Tensor | float":
+    def curvature(self, teacher: Tensor) -> Tensor | float:
         if len(self.weights) == 1 or teacher.shape[self.axis] != len(self.weights):
             return float(1 / np.mean(1 / self.weights))
         if teacher.device not in self._uploaded:
@@ -120,13 +120,13 @@ class ProbabilitiesHead(ElementwiseHead):
 
     rate: float  # The mean probability of the rarer answer.
 
-    def findings(self, teacher: "Tensor") -> float:
+    def findings(self, teacher: Tensor) -> float:
         return float(teacher.square().sum())
 
-    def curvature(self, teacher: "Tensor") -> "Tensor":
+    def curvature(self, teacher: Tensor) -> Tensor:
         return bernoulli_curvature(teacher) / self.rate
 
-    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         return bernoulli_divergence(student, teacher).mean() / self.rate
 
 
@@ -146,18 +146,18 @@ class ScoresHead(Head):
     def class_axis(self) -> int:
         return self.axis
 
-    def _position_weights(self, teacher: "Tensor") -> "Tensor | float":
+    def _position_weights(self, teacher: Tensor) -> Tensor | float:
         if self.common_class is None:
             return 1.0
         rare = 1 - teacher.softmax(self.axis).narrow(self.axis, self.common_class, 1)
         return 0.5 + 0.5 * rare / self.rare_share
 
-    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         ours, theirs = ((scores / self.temperature).log_softmax(self.axis) for scores in (student, teacher))
         each = (theirs.exp() * (theirs - ours)).sum(self.axis, keepdim=True)
         return 2 * (each * self._position_weights(teacher)).mean()
 
-    def by_scale(self, student: "Tensor", teacher: "Tensor", scales: np.ndarray) -> "Tensor":
+    def by_scale(self, student: Tensor, teacher: Tensor, scales: np.ndarray) -> Tensor:
         if student.shape != teacher.shape:
             return super().by_scale(student, teacher, scales)
         ours, theirs = (
@@ -172,7 +172,7 @@ class ScoresHead(Head):
             curve[index] = 2 * ((scale * agreement + total - entropy) * weights).mean()
         return curve
 
-    def loss(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+    def loss(self, student: Tensor, teacher: Tensor) -> Tensor:
         """With few samples of each class, matching probabilities teaches the student to forget the absent classes.
 
         So it matches all the scores instead, as far as the samples are too few.
@@ -186,7 +186,7 @@ class ScoresHead(Head):
         spread = (scale * ours - theirs).square().mean() / self.variance
         return trust * self.divergence(student, teacher) + (1 - trust) * spread
 
-    def probe(self, teacher: "Tensor", samples: int, random: "Generator") -> "Tensor":
+    def probe(self, teacher: Tensor, samples: int, random: Generator) -> Tensor:
         odds = (teacher / self.temperature).softmax(self.axis)
         noise = _noise(teacher, random) * odds.sqrt()
         positions = teacher.numel() / teacher.shape[self.axis] / samples

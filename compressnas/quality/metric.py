@@ -11,7 +11,7 @@ import numpy as np
 from compressnas.quality.outputs import Outputs
 from compressnas.quality.tasks.base import Scored
 
-Metric = Callable[[Any, Any], float]  # (outputs, labels) -> points; higher is better.
+type Metric = Callable[[Any, Any], float]  # (outputs, labels) -> points; higher is better.
 
 RESAMPLES = 400
 FEWEST_RESAMPLES = 30

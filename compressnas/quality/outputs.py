@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from compressnas.graph.nodes import REARRANGING, ancestors, attribute, operator
 
-Outputs = Mapping[str, np.ndarray]  # One sample's outputs by name, each still with its batch axis.
+type Outputs = Mapping[str, np.ndarray]  # One sample's outputs by name, each still with its batch axis.
 
 _PASSING = (*REARRANGING, "Cast", "ai.onnx.ml.ZipMap")
 _POOLING = ("ReduceMean", "ReduceMax", "GlobalAveragePool", "GlobalMaxPool", "Slice", "Gather")

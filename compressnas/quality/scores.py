@@ -24,7 +24,7 @@ class Scores:
     sample_count: int
 
     @classmethod
-    def of(cls, output: Output, axis: int, sample_count: int) -> "Scores":
+    def of(cls, output: Output, axis: int, sample_count: int) -> Scores:
         probabilities = output.sums_to_one(axis)
         logits = np.log(output.rows(axis) + 1e-30) if probabilities else output.rows(axis)
         softened = (1.25**step for step in range(6))

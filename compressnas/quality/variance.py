@@ -44,7 +44,7 @@ class Parts:
     variances: np.ndarray
 
     @classmethod
-    def of(cls, output: Output, usual_axis: int | None) -> "Parts":
+    def of(cls, output: Output, usual_axis: int | None) -> Parts:
         """The parts lie along the usual axis, unless another clearly holds quantities of different scales."""
         examples, gain = [example.astype(np.float32) for example in output.examples], 0.0
         if output.copied is not None:

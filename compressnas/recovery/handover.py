@@ -9,7 +9,7 @@ from compressnas.errors import InputError
 from compressnas.execution.module import GraphModule
 from compressnas.graph import nodes
 
-Train = Callable[[GraphModule], nn.Module | None]
+type Train = Callable[[GraphModule], nn.Module | None]
 
 
 def trained_by(train: Train, model: ir.Model, baked_batch: int | None) -> ir.Model:

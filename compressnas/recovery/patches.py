@@ -10,7 +10,7 @@ from compressnas.execution.spatial import window
 from compressnas.graph.linear import Linear
 from compressnas.graph.nodes import attribute
 
-Sizes = tuple[int, ...]
+type Sizes = tuple[int, ...]
 
 
 @lru_cache(maxsize=8)

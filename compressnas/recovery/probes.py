@@ -16,8 +16,8 @@ from compressnas.recovery.relevance import projection, relevance, weighted_draw
 from compressnas.training.augment import View
 from compressnas.training.teacher import Teacher
 
-Edge = tuple[str, int | None]  # A node and one of its inputs; None is a recurrent layer's previous state.
-Watched = Edge | str  # Or a value, with the gradient from all its users.
+type Edge = tuple[str, int | None]  # A node and one of its inputs; None is a recurrent layer's previous state.
+type Watched = Edge | str  # Or a value, with the gradient from all its users.
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Student:
     _picks: dict[tuple[str, int, torch.device], Tensor] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def of(cls, model: ir.Model) -> "Student":
+    def of(cls, model: ir.Model) -> Student:
         """A student that no lever has changed yet."""
         return cls(nodes.copy(model), nodes.copy(model))
 
@@ -50,7 +50,7 @@ class Student:
                 original = original.index_select(axis, picks)
         return original
 
-    def heir_of(self, elder: "Student") -> "Student":
+    def heir_of(self, elder: Student) -> Student:
         """This student with slices of the weights of a wider one of the same layers, which becomes its guide."""
 
         def within(name: str, elders_name: str) -> dict[int, np.ndarray]:

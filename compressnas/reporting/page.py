@@ -10,8 +10,8 @@ from jinja2 import ChainableUndefined, Environment
 
 from compressnas.reporting import plots
 
-Chart = tuple[str, bytes | None]  # A caption, and an image unless there was too little to draw.
-Pictures = Mapping[str, bytes]  # JPEG files of one sample, by their captions.
+type Chart = tuple[str, bytes | None]  # A caption, and an image unless there was too little to draw.
+type Pictures = Mapping[str, bytes]  # JPEG files of one sample, by their captions.
 
 
 def _budget_ms(report: dict[str, Any]) -> float | None:

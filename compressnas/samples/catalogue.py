@@ -52,7 +52,7 @@ _FIXES = {
     **dict.fromkeys((".yaml", ".yml"), "give the folder of images as --data, and that of its text files as --labels"),
 }
 
-Tokenizer = str | os.PathLike[str] | None
+type Tokenizer = str | os.PathLike[str] | None
 
 
 def open_source(

@@ -186,7 +186,10 @@ class Samples:
     def _note_shapes(self, feed: Feed) -> None:
         for name, array in feed.items():
             least, most = self.shape_ranges.get(name, (array.shape, array.shape))
-            self.shape_ranges[name] = tuple(map(min, least, array.shape)), tuple(map(max, most, array.shape))
+            self.shape_ranges[name] = (
+                tuple(map(min, least, array.shape, strict=True)),
+                tuple(map(max, most, array.shape, strict=True)),
+            )
 
     def _note_integers(self, name: str, array: np.ndarray) -> None:
         if array.dtype.kind in "iu" and array.size:

@@ -95,7 +95,7 @@ def _literal(metadata: Mapping[str, str], name: str) -> Any:
     """Ultralytics writes each entry as a Python literal. Another exporter may mean something else by the name."""
     try:
         return ast.literal_eval(metadata.get(name, "None"))
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         return None
 
 

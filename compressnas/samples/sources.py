@@ -10,7 +10,7 @@ import numpy as np
 
 from compressnas.errors import InputError
 
-Sample = dict[str, np.ndarray]
+type Sample = dict[str, np.ndarray]
 LABELS = "labels"
 UNNAMED = "#{}"  # The key of an array that came by position.
 _FOREIGN_FLOATS = ("bfloat", "float8")

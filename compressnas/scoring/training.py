@@ -20,7 +20,7 @@ RATE = 6e-3
 DECAY = 0.02
 WARM_UP, MAX_GRADIENT_NORM = 0.1, 1.0
 
-Labelled = tuple[Tensor, Tensor]  # Inputs and labels.
+type Labelled = tuple[Tensor, Tensor]  # Inputs and labels.
 
 
 def from_scratch(steps: int) -> TrainingRecipe:

@@ -29,7 +29,7 @@ TIMED_OUT = "it timed out"
 DIED = "its process died, perhaps for lack of memory"
 GPU_FULL = "the GPU ran out of memory"
 
-Outcome = dict[str, Any]  # Its "score", which is None after an "error", and its "seconds".
+type Outcome = dict[str, Any]  # Its "score", which is None after an "error", and its "seconds".
 
 # A function in a script or notebook is pickled with every part of torch that it seems to name, as `task.classes` does.
 for _module in (torch.classes, torch.ops, torch.backends, torch.backends.cudnn, torch.backends.mkldnn):
@@ -147,7 +147,7 @@ class _RayTask:
         except ray.exceptions.GetTimeoutError:
             ray.cancel(task, force=True)
             return _failure(TIMED_OUT, time.monotonic() - start)
-        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+        except ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError:
             return _failure(DIED, time.monotonic() - start)
         except ray.exceptions.RayTaskError as error:
             raise InputError(

@@ -18,7 +18,7 @@ from compressnas.spaces.widths import NETWORKS, Widths
 SPACES: dict[str, Callable[[], Family]] = {"nb201": Nb201, "darts": Darts, "chain": Chain, "macro": Macro}
 SPACES |= {"rnn-cell": RnnCell, "nb101": Nb101}
 
-Numbers = str | int | Sequence[int] | None
+type Numbers = str | int | Sequence[int] | None
 
 
 def _numbers(given: Numbers, option: str) -> list[int]:

@@ -19,7 +19,7 @@ OPERATIONS += [f"{kind}_conv_{k}x{k}" for kind in ("sep", "dil") for k in (3, 5)
 NODES = 4
 PAIRS = [np.array(list(combinations(range(node + 2), 2))) for node in range(NODES)]
 
-Genotype = Sequence[tuple[str, int]]  # Two of (operation, input state) for each node.
+type Genotype = Sequence[tuple[str, int]]  # Two of (operation, input state) for each node.
 
 
 class Halving(nn.Module):

@@ -11,7 +11,7 @@ from torch import nn
 from compressnas.errors import InputError
 from compressnas.strategies.space import Plan, Space
 
-Edge = tuple[str, str, str]  # From, to, and the operation between them.
+type Edge = tuple[str, str, str]  # From, to, and the operation between them.
 
 
 @dataclass(frozen=True)

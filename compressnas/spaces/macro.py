@@ -61,7 +61,7 @@ class Network(nn.Module):
         super().__init__()
         self._layers = layers
         inputs, self._sizes = _shapes(layers, task.shape)
-        self.blocks = nn.ModuleList(map(_block, inputs, layers))
+        self.blocks = nn.ModuleList(map(_block, inputs, layers, strict=False))
         self.head = head(sum(layers[index].filters for index in _unconsumed(layers)), task.classes)
 
     def forward(self, image: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ COMBINERS = ("add", "mul")
 ACTIVATIONS = ("identity", "tanh", "sigmoid", "relu")
 LAYERS = 2
 
-Apply = Callable[..., Any]  # (operation, *operands), in PyTorch or in ONNX.
+type Apply = Callable[..., Any]  # (operation, *operands), in PyTorch or in ONNX.
 
 
 def in_torch(operation: str, *operands: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ MAX_LAG = 36
 MAX_LOOKUPS = 60_000
 MIN_PAIRS = 20
 
-Lookup = Callable[[np.ndarray], np.ndarray]  # Plans -> their scores, NaN where unknown.
+type Lookup = Callable[[np.ndarray], np.ndarray]  # Plans -> their scores, NaN where unknown.
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float | None:

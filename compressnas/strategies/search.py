@@ -13,7 +13,7 @@ import numpy as np
 from compressnas.strategies.feasible import Feasible
 from compressnas.strategies.space import Plan
 
-Steps = Generator[np.ndarray, np.ndarray, Any]
+type Steps = Generator[np.ndarray, np.ndarray, Any]
 FAILED = -np.inf
 BATCH = 8
 MAX_IDLE = 20_000  # Requests in a row that hold nothing new.
@@ -49,7 +49,7 @@ class Search:
 
     def __init__(
         self,
-        strategy: Callable[["Search"], Steps],
+        strategy: Callable[[Search], Steps],
         feasible: Feasible,
         options: Options,
         starts: Sequence[Plan] = (),
@@ -66,7 +66,7 @@ class Search:
         self._steps = self._begin(strategy, starts)
         self._request: np.ndarray | None = next(self._steps)
 
-    def _begin(self, strategy: Callable[["Search"], Steps], starts: Sequence[Plan]) -> Steps:
+    def _begin(self, strategy: Callable[[Search], Steps], starts: Sequence[Plan]) -> Steps:
         yield np.array(starts, int).reshape(len(starts), len(self.space.sizes))
         yield from strategy(self)
 
@@ -115,7 +115,7 @@ class Search:
             self.trials[self.space.key(plan)] = Trial(plan, recorded, time, fit, spent)
             self._seconds += spent
 
-    def run(self, score: Callable[[Plan], float]) -> "Search":
+    def run(self, score: Callable[[Plan], float]) -> Search:
         """For scores that are cheap to get."""
         while plans := self.ask():
             self.tell(plans, [score(plan) for plan in plans], [0.0] * len(plans))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 Plan = np.ndarray  # One option for each choice. Where they are ordered, 0 is the largest and later ones are cheaper.
-Measure = Callable[[np.ndarray], np.ndarray]  # Plans as [plan, choice] -> one number each.
+type Measure = Callable[[np.ndarray], np.ndarray]  # Plans as [plan, choice] -> one number each.
 
 
 class Space:
@@ -66,7 +66,7 @@ class Space:
         return changed
 
     @property
-    def everything(self) -> "Region":
+    def everything(self) -> Region:
         return Region(np.zeros(len(self.sizes), int), np.array(self.sizes, int) - 1)
 
 
@@ -77,7 +77,7 @@ class Region:
     first: Plan
     last: Plan
 
-    def pin(self, choices: list[int], level: int) -> "Region":
+    def pin(self, choices: list[int], level: int) -> Region:
         first = self.first.copy()
         last = self.last.copy()
         first[choices] = last[choices] = level

@@ -20,8 +20,8 @@ NEARBY = 200
 MAX_REGRESSION_POINTS = 300
 STIFFNESS = 0.03  # With barely more points than terms, the surrogate would otherwise fit their noise.
 
-Sets = Generator[np.ndarray, np.ndarray, Any]  # Yields sets as [set, item] masks, and is sent their qualities.
-Cost = Callable[[np.ndarray], np.ndarray]
+type Sets = Generator[np.ndarray, np.ndarray, Any]  # Yields sets as [set, item] masks, and is sent their qualities.
+type Cost = Callable[[np.ndarray], np.ndarray]
 
 
 def item_weights(steps: int, encoding: str) -> list[int]:
@@ -70,7 +70,7 @@ def greedy(count: int, cost: Cost, budget: float, ratio: bool, batch: int = 1) -
         last = cost(usable[None]) - cost(usable & ~singles[usable])
         curve = np.min(cost(singles[usable]) / np.maximum(last, 1e-30), initial=1)
         return (chosen if value >= best_single[0] else best_single[1]), (1 - np.exp(-max(curve, 0))) / 2
-    most = max((np.sort(cost(singles[usable])).cumsum() <= budget).sum(), 1)
+    most = max(int((np.sort(cost(singles[usable])).cumsum() <= budget).sum()), 1)
     return chosen, 1 - (1 - 1 / most) ** unaffected
 
 

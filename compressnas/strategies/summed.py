@@ -39,7 +39,7 @@ class Summed:
     def after(self, plan: Plan, choices: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """The measure after each one move. Moves of one colour are made together, and told apart by their parts."""
         _, rows = np.unique(self._reach.colours[choices] * (levels.max(initial=0) + 1) + levels, return_inverse=True)
-        plans = np.tile(plan, (rows.max(initial=-1) + 2, 1))
+        plans = np.tile(plan, (int(rows.max(initial=-1)) + 2, 1))
         plans[rows, choices] = levels
         parts = self._parts(plans)  # The last is the plan itself.
         return parts[-1].sum(dtype=float) + (self._reach.touches @ (parts - parts[-1]).T)[choices, rows]

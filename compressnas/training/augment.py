@@ -18,7 +18,7 @@ from compressnas.training.continuations import Continuations
 from compressnas.training.sequences import disturbed, time_axis
 from compressnas.training.teacher import Teacher
 
-View = Callable[[Values], Values]  # Of a batch's inputs.
+type View = Callable[[Values], Values]  # Of a batch's inputs.
 
 MIN_SIDE = 16
 SHIFT = 8  # An image moves by at most its side over this.

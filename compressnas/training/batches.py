@@ -42,7 +42,7 @@ class Batches:
     random: np.random.Generator | None = None  # Behind the draws. A checkpoint keeps its state.
 
     @classmethod
-    def constant(cls) -> "Batches":
+    def constant(cls) -> Batches:
         """For a loss that holds its one batch itself."""
         return cls(lambda _: Piece({}))
 

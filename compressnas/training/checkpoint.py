@@ -31,7 +31,7 @@ class Checkpoint:
         """None if there is none, or it is damaged."""
         try:
             return torch.load(self.path, "cpu", weights_only=True)
-        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):
+        except OSError, EOFError, RuntimeError, pickle.UnpicklingError:
             return None
 
     def save(self, state: dict[str, Any]) -> None:

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from compressnas.graph.nodes import RECURRENT, constant
-from compressnas.graph.runtime import RUNTIME_ERRORS
 from compressnas.training.sequences import MIN_STEPS, uniforms
-from compressnas.training.teacher import Teacher
+from compressnas.training.teacher import SHAPE_ERRORS, Teacher
 
 CHECKED_SAMPLES = 8
 LEAST_FORESIGHT = 1.5  # Right guesses of the next token, over those of always naming the commonest.
@@ -53,7 +52,7 @@ class Continuations:
         tokens = teacher.network.start(next(teacher.batches(teacher.samples.fit, CHECKED_SAMPLES)).feed)[spec.name]
         try:
             return found if found._layers and found._foretells(tokens.movedim(spec.batch_axis, 0)) else None
-        except (*RUNTIME_ERRORS, IndexError):  # The length is written into the graph.
+        except SHAPE_ERRORS:  # The length is written into the graph.
             return None
 
     def _scores(self, tokens: Tensor, states: dict[str, list[Tensor]]) -> Tensor:

@@ -16,7 +16,7 @@ from compressnas.training.optimiser import Optimiser
 REPEATS_BEFORE_CAPTURE = 3  # Steps in a row with the same shapes.
 _WAITED = "called a synchronizing CUDA operation"  # How PyTorch's warning starts.
 
-Loss = Callable[[Any], Tensor]  # Of a prepared piece: a mean over its samples.
+type Loss = Callable[[Any], Tensor]  # Of a prepared piece: a mean over its samples.
 
 
 def _staged(tensor: Tensor, device: torch.device) -> Tensor:

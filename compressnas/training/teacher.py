@@ -23,7 +23,7 @@ from compressnas.samples.dataset import Batch, Samples
 
 BATCH_BYTES = 320e6  # Of all of a batch's activations; a backward pass needs about three times as much.
 MAX_BATCH = 64
-_BATCHING_ERRORS: tuple[type[Exception], ...] = (*RUNTIME_ERRORS, IndexError)
+SHAPE_ERRORS: tuple[type[Exception], ...] = (*RUNTIME_ERRORS, IndexError)
 
 
 class Original(Protocol):
@@ -107,7 +107,7 @@ class Teacher:
             self.batches_freely = len(both.indices) > 1 and all(
                 _stacks(whole, *parts) for whole, parts in zip(together, expected, strict=True)
             )
-        except _BATCHING_ERRORS:
+        except SHAPE_ERRORS:
             self.batches_freely = False
         if self.batches_freely:
             self.network = network

@@ -54,7 +54,7 @@ def test_map_is_that_of_pycocotools(random):
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
-    images = list(map(matches, found, truths))
+    images = list(map(matches, found, truths, strict=True))
     ours = mean_average_precision(images, np.array([np.ones(40), np.arange(40) % 2]))
     assert 10 < ours[0] == pytest.approx(100 * evaluation.stats[0], abs=1e-9)
     assert ours[1] == pytest.approx(mean_average_precision(images[1::2], np.ones((1, 20)))[0])

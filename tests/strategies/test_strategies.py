@@ -94,7 +94,7 @@ def test_the_exponential_encoding_is_binary():
         assert submodular.item_weights(2**count - 1, "exponential") == [2**bit for bit in reversed(range(count))]
         return f"{width:0{count}b}"
 
-    assert " ".join(map(bits, [6, 16, 120, 84], [7, 7, 7, 10])) == "0000110 0010000 1111000 0001010100"
+    assert " ".join(map(bits, [6, 16, 120, 84], [7, 7, 7, 10], strict=True)) == "0000110 0010000 1111000 0001010100"
     assert submodular.item_weights(9, "exponential") == [4, 2, 2, 1] and submodular.item_weights(3, "linear") == [1] * 3
 
 

@@ -107,7 +107,7 @@ class Ncnn(SessionDevice):
         for start in range(0, count, step):
             chosen = range(start, min(start + step, count))
             piece = feed | {name: feed[name].take(chosen, axis) for name, axis in axes.items()}
-            pieces.append(list(map(_shaped_like, super()._outputs(job, piece), self._current.expected)))
+            pieces.append(list(map(_shaped_like, super()._outputs(job, piece), self._current.expected, strict=True)))
         output_axes = [
             0 if axis == NO_BATCH_AXIS else axis for _, axis in self._current.converted.interface["outputs"].values()
         ]

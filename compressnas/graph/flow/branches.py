@@ -19,7 +19,7 @@ from compressnas.graph.proofs import computing, proven
 from compressnas.graph.runtime import Feed, open_session
 from compressnas.graph.storage import to_bytes
 
-Feeds = Callable[[], Iterable[Feed]]
+type Feeds = Callable[[], Iterable[Feed]]
 
 
 def inline_branches(model: ir.Model, feeds: Feeds, states: Iterable[str]) -> None:

@@ -88,7 +88,7 @@ def _read_scan(scan: ir.Node) -> _Recurrence:
         sequence=scan.inputs[-1],
         time_axis=attribute(scan, "scan_input_axes", [0])[0] % 3,
         frame=body.inputs[-1],
-        states=list(map(_Carried, scan.inputs[:count], body.inputs, body.outputs, scan.outputs)),
+        states=list(map(_Carried, scan.inputs[:count], body.inputs, body.outputs, scan.outputs, strict=False)),
         stacked=list(zip(body.outputs[count:], scan.outputs[count:], axes, strict=True)),
         direction="reverse" if backwards else "forward",
     )
@@ -117,7 +117,7 @@ def _bounds(condition: ir.Value, body: ir.Graph, counters: list[ir.Value]) -> li
 def _read_loop(loop: ir.Node) -> _Recurrence:
     body = attribute(loop, "body")
     _require(operand(loop, 1) is None or _equals(loop.inputs[1], True))
-    carried = list(map(_Carried, loop.inputs[2:], body.inputs[2:], body.outputs[1:], loop.outputs))
+    carried = list(map(_Carried, loop.inputs[2:], body.inputs[2:], body.outputs[1:], loop.outputs, strict=False))
     invariant = {c.before: c.initial for c in carried if _source(c.after) is c.before}
     counters = [body.inputs[0], *(c.before for c in carried if _equals(c.initial, 0) and _follows(c.after, [c.before]))]
 

@@ -13,7 +13,7 @@ from compressnas.graph.proofs import from_constants, proven
 MAX_NODES = 600  # Of all steps together. Every later stage takes time in proportion.
 LEAST_OPSET = 9  # Scan had a batch axis before it.
 
-Step = list[ir.Value]  # The carried values after a step, then those that it adds to the stacks.
+type Step = list[ir.Value]  # The carried values after a step, then those that it adds to the stacks.
 
 
 class _Stays(Exception):

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from compressnas.graph.nodes import attribute, constant, operator, reads
 from compressnas.graph.runtime import Trace
 
-Kept = dict[int, np.ndarray]  # For each axis that shrinks, the positions that stay.
+type Kept = dict[int, np.ndarray]  # For each axis that shrinks, the positions that stay.
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _SQUASHING = ("Sigmoid", "HardSigmoid", "Softmax")

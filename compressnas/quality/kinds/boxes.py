@@ -155,7 +155,7 @@ class _RowsHead(ElementwiseHead):
     rate: float  # The mean confidence of a row.
     extra_variances: np.ndarray | None
 
-    def _confidence(self, teacher: "Tensor") -> "Tensor":
+    def _confidence(self, teacher: Tensor) -> Tensor:
         """Of each row, as [..., 1]."""
         layout = self.layout
         assert layout.scores is not None and layout.scores.axis is not None
@@ -164,10 +164,10 @@ class _RowsHead(ElementwiseHead):
             return scores[..., :1] * scores[..., 1:].amax(-1, keepdim=True)
         return scores.amax(-1, keepdim=True) if layout.background is None else 1 - scores[..., layout.background, None]
 
-    def findings(self, teacher: "Tensor") -> float:
+    def findings(self, teacher: Tensor) -> float:
         return float(self._confidence(teacher).square().sum())
 
-    def _weights(self, teacher: "Tensor") -> tuple["Tensor", slice]:
+    def _weights(self, teacher: Tensor) -> tuple[Tensor, slice]:
         """As [..., field], with the fields of the scores, whose weights multiply their divergence."""
         layout = self.layout
         assert layout.scores is not None and layout.coordinates.axis is not None
@@ -190,12 +190,12 @@ class _RowsHead(ElementwiseHead):
             weights[..., scored.stop :] = confidence / rows.new_tensor(self.extra_variances * len(self.extra_variances))
         return weights * (rows.shape[-1] / self.rate), scored
 
-    def curvature(self, teacher: "Tensor") -> "Tensor":
+    def curvature(self, teacher: Tensor) -> Tensor:
         axis, (weights, scored) = self.layout.coordinates.axis or 0, self._weights(teacher)
         weights[..., scored] *= bernoulli_curvature(teacher.movedim(axis, -1)[..., scored])
         return weights.movedim(-1, axis)
 
-    def _divergence(self, student: "Tensor", teacher: "Tensor") -> "Tensor":
+    def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         weights, scored = self._weights(teacher)
         ours, theirs = (rows.movedim(self.layout.coordinates.axis or 0, -1) for rows in (student, teacher))
         total = (bernoulli_divergence(ours[..., scored], theirs[..., scored]) * weights[..., scored]).sum()

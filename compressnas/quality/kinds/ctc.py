@@ -36,7 +36,7 @@ def _collapsed(frames: np.ndarray, blank: int) -> np.ndarray:
 class _TextTally(Tally):
     """Compares decoded texts by their edit distance."""
 
-    def __init__(self, kind: "Ctc") -> None:
+    def __init__(self, kind: Ctc) -> None:
         self._kind = kind
         self._texts: list[tuple[np.ndarray, np.ndarray]] = []
         self._divergences: list[float] = []
@@ -48,10 +48,10 @@ class _TextTally(Tally):
 
     def result(self, held_out: np.ndarray) -> Comparison:
         ours, theirs = zip(*self._texts, strict=True)
-        edits = np.array(list(map(edit_distance, ours, theirs)), float)
+        edits = np.array(list(map(edit_distance, ours, theirs, strict=True)), float)
         lengths = np.maximum(list(map(len, ours)), list(map(len, theirs)))
         # Unrelated texts share some characters by chance, and those earn nothing.
-        by_chance = sum(map(edit_distance, ours, [*theirs[1:], theirs[0]]))
+        by_chance = sum(map(edit_distance, ours, [*theirs[1:], theirs[0]], strict=True))
         varied = any(not np.array_equal(text, theirs[0]) for text in theirs)
         share = min(by_chance / lengths.sum(), 1) if varied else 1
         divergence = float(np.array(self._divergences)[held_out].mean())

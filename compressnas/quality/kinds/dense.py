@@ -51,7 +51,7 @@ def _may_be_class_logits(output: Output, axis: int) -> bool:
 class _MaskTally(Tally):
     """Compares the class of each pixel and, where the scores may be quantities instead, their values too."""
 
-    def __init__(self, kind: "Dense") -> None:
+    def __init__(self, kind: Dense) -> None:
         self._kind = kind
         self._presences = Presences()
         self._values = None if kind.values is None else kind.values.tally()

@@ -13,7 +13,7 @@ from compressnas.errors import InputError
 from compressnas.quality.bounds import Errors, drop_bound, single_part
 from compressnas.quality.outputs import Outputs
 
-Example = tuple[Outputs, Any]  # The original's outputs on one sample, and its label.
+type Example = tuple[Outputs, Any]  # The original's outputs on one sample, and its label.
 
 FEWEST_MISNUMBERED = 10  # Objects, from which another class is no chance.
 MISNUMBERED_SHARE, ALWAYS = 0.25, 0.9

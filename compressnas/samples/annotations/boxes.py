@@ -41,7 +41,7 @@ class _Drawn(NamedTuple):
     unturned: bool = False
 
 
-Found = tuple[list[LabelledBoxes | None], list[str]]  # Each sample's boxes, and notes for the user.
+type Found = tuple[list[LabelledBoxes | None], list[str]]  # Each sample's boxes, and notes for the user.
 
 
 def read_coco(path: Path, files: Sequence[Path], placements: Sequence[Placement], metadata: Mapping[str, str]) -> Found:

@@ -15,7 +15,7 @@ from compressnas.samples.sources import Source
 
 _USAGE = "COCO JSON, a folder of YOLO text files, masks or transcripts, a table of names and texts, or an .npy file"
 
-Labels = tuple[Any, list[str]]  # A label or None for each sample, and notes for the user.
+type Labels = tuple[Any, list[str]]  # A label or None for each sample, and notes for the user.
 
 
 def is_label_file(file: Path, data: Path, labels: Path) -> bool:

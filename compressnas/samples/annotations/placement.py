@@ -11,7 +11,7 @@ from compressnas.errors import InputError
 QUARTER_TURNS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 ASPECT_TOLERANCE = 0.02
 
-Pair = tuple[int, int]  # Along x, and along y.
+type Pair = tuple[int, int]  # Along x, and along y.
 
 
 @dataclass(frozen=True)
