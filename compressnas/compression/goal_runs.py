@@ -44,6 +44,10 @@ def _are_level(trials: Sequence[Candidate]) -> bool:
     return max(divergences) < LEVEL * min(divergences)
 
 
+def _trials_of(proposal: Proposal, trials: Sequence[Candidate]) -> list[Candidate]:
+    return [trial for trial in trials if trial.proposal.plan.tobytes() == proposal.plan.tobytes()]
+
+
 class LatencyGoalRun:
     """Builds candidates for one latency goal and returns the best that meets the floor."""
 
@@ -74,13 +78,14 @@ class LatencyGoalRun:
                 break
             with stages.clock.stage("Timing on the target"):
                 proposal = planner.corrected(proposal, self._goal, attempts=2, margin=margin)
-            if proposal.fits(self._goal):
+            is_new = proposal.fits(self._goal) and not _trials_of(proposal, trials)
+            if is_new:
                 trials.append(stages.refitted(stages.all_levers, proposal, 0.6 * each))
             if len(trials) >= 2 and (stages.clock.elapsed >= end or _are_level(trials)):
                 break
             with stages.clock.stage("Selecting"):
                 found = [(trial.proposal.plan, trial.quality.divergence) for trial in trials]
-                proposal = (found and planner.repriced(self._goal, found)) or next(waiting, None)
+                proposal = (is_new and planner.repriced(self._goal, found)) or next(waiting, None)
         return trials
 
     def best(self, deadline: float, margin: float = 1.0) -> Candidate:
@@ -119,7 +124,7 @@ class LatencyGoalRun:
                 found = searched(self._strategy, planner, findings, chosen, builder, seconds, advance)
                 found = planner.corrected(found, goal, attempts=5, margin=margin)
                 chosen = found if found.fits(goal) else chosen
-        finalists += [trial for trial in trials if trial.proposal.plan.tobytes() == chosen.plan.tobytes()]
+        finalists += _trials_of(chosen, trials)
         return self._best_of(stages.distilled(chosen, deadline, saved), finalists)
 
     def _best_of(self, distilled: Candidate, others: list[Candidate]) -> Candidate:

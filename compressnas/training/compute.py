@@ -2,14 +2,19 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import numpy as np
 import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from compressnas.errors import InputError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Options of glibc's mallopt.
+_CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
 
 
 def compute_device(name: str) -> torch.device:
@@ -42,9 +47,30 @@ def _computes_in_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
+class _NarrowMapsInFloat(TorchFunctionMode):
+    """In bfloat16, oneDNN gives a convolution's weights a wrong gradient, even NaN, if its stride exceeds its width."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: tuple = (), keywords: dict[str, Any] | None = None
+    ) -> Any:
+        keywords = keywords or {}
+        if function in _CONVOLUTIONS and arguments:
+            stride = arguments[3] if len(arguments) > 3 else keywords.get("stride", 1)
+            if arguments[0].shape[-1] < np.ravel(stride)[-1]:
+                with torch.autocast("cpu", enabled=False):
+                    return function(*(x.float() if torch.is_tensor(x) else x for x in arguments), **keywords)
+        return function(*arguments, **keywords)
+
+
+@contextmanager
+def mixed_precision(device: torch.device) -> Iterator[None]:
     """bfloat16 where the hardware computes in it. It has float32's range, so no loss scaling is needed."""
-    return torch.autocast(device.type, torch.bfloat16) if _computes_in_bfloat16(device) else nullcontext()
+    with ExitStack() as stack:
+        if _computes_in_bfloat16(device):
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+            if device.type == "cpu":
+                stack.enter_context(_NarrowMapsInFloat())
+        yield
 
 
 def snapshot(network: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from compressnas.compression import run
@@ -36,6 +37,18 @@ def test_a_narrow_miss_never_swaps_a_distilled_model_for_a_worse_one(monkeypatch
     monkeypatch.setattr(LatencyGoalRun, "best", lambda *_: replacement)
     faster = LatencyGoalRun(stages, GOAL, "greedy").faster(candidate(0.966, 0.05), 5, 1.02)
     assert faster is (replacement if taken else None)
+
+
+def test_a_plan_that_comes_up_twice_gets_one_trial():
+    first, again, other = (SimpleNamespace(plan=np.array([level]), fits=lambda goal: True) for level in (1, 1, 2))
+    planner = SimpleNamespace(corrected=lambda proposal, *_, **__: proposal, repriced=lambda *_: again)
+    stages = SimpleNamespace(
+        clock=Clock(60, False),
+        all_levers=SimpleNamespace(planner=planner),
+        refitted=lambda _, proposal, __: SimpleNamespace(proposal=proposal, quality=SimpleNamespace(divergence=1)),
+    )
+    trials = LatencyGoalRun(stages, GOAL, "greedy")._trials([first, other], 1, 60, 1)
+    assert [trial.proposal.plan.item() for trial in trials] == [1, 2]
 
 
 def test_a_quality_goal_tests_the_safest_first_and_stops_at_the_first_failure(monkeypatch):

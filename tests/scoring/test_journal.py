@@ -48,14 +48,20 @@ def entries(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n")[1:]]
 
 
+def scores(path):
+    """A run's own entry is left out, since it belongs to the machine that the run was on."""
+    return [entry for entry in entries(path) if entry["key"].startswith("score")]
+
+
 def test_a_journal_of_the_first_release_opens_whole_and_its_search_scores_nothing_again():
     path = Path(shutil.copy(RELEASED, cache_folder("journals")))
     journal = Journal(RELEASED.stem)
     assert [journal.get(entry["key"]) for entry in entries(path)] == [entry["value"] for entry in entries(path)]
     report = compressnas.search("nb201", **SEARCH).report
-    assert report["search"]["journal"] == str(path) and path.read_bytes() == RELEASED.read_bytes()
+    assert report["search"]["journal"] == str(path) and path.read_bytes().startswith(RELEASED.read_bytes())
+    assert scores(path) == scores(RELEASED)
     assert [trial["architecture"] for trial in report["trials"]] == [
-        entry["value"]["architecture"] for entry in entries(path)[2:]
+        entry["value"]["architecture"] for entry in scores(path)
     ]
 
 
@@ -88,7 +94,7 @@ def test_a_search_scores_again_what_was_damaged():
     path = cache_folder("journals") / RELEASED.name
     path.write_text(RELEASED.read_text().replace('"score":', '"scose":', 1))
     assert compressnas.search("nb201", **SEARCH).report["search"]["failed"] == 0
-    assert len(entries(path)) == len(entries(RELEASED)) + 1
+    assert len(scores(path)) == len(scores(RELEASED)) + 1
 
 
 @pytest.mark.parametrize("probes", [[[[0] * 5], [1.0]], [[[9] * 6], [1.0]], [[[0] * 6], [1.0, 2.0]]])

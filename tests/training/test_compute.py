@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 
 from compressnas.training import compute
 
@@ -33,6 +34,21 @@ def test_bfloat16_only_where_the_cpu_says_it_has_it(monkeypatch, native, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
     with compute.mixed_precision(torch.device("cpu")):
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == dtype
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d])
+@pytest.mark.parametrize(("width", "stride"), [(1, 2), (2, 3), (3, 4), (2, 2), (1, 1)])
+def test_a_map_narrower_than_its_stride_stays_in_float_and_gets_the_right_gradient(monkeypatch, kind, width, stride):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    torch.manual_seed(0)
+    layer = kind(24, 24, 5, stride, padding=2)
+    x = torch.randn(4, 24, *[6] * (layer.weight.ndim - 3), width)
+    (exact,) = torch.autograd.grad(layer(x).square().sum(), layer.weight)
+    with compute.mixed_precision(torch.device("cpu")):
+        y = layer(x.bfloat16())
+    (found,) = torch.autograd.grad(y.float().square().sum(), layer.weight)
+    assert y.dtype == (torch.float32 if width < stride else torch.bfloat16)
+    assert (found - exact).norm() < 0.02 * exact.norm()
 
 
 def test_tf32_is_off_inside_and_as_the_user_had_it_afterwards(request):
