@@ -3,18 +3,18 @@
 python benchmarks/goals.py WORKLOADS --out results/ [--only NAME ...]
 
 A workload is a folder with model.onnx, samples.npz and a labelled test.npz; flickr.npz is an optional second test set.
-Each run starts with an empty cache. Rows are appended to results.jsonl as they finish.
+Each run starts with an empty cache. Rows are appended to results.jsonl as they finish, and a later command on the same
+folder takes the original's and the peer's figures from there.
 """
 
 import json
 import tempfile
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from judging import run_command, score, single_feeds, speedup
+from judging import processor, run_command, score, single_feeds, speedup
 from peers import onnx_runtime_int8, onnxsim_pruned
 
 PRUNING = "width,depth"
@@ -53,32 +53,37 @@ ROWS = {
     "ptb_lstm-pruned": Row("ptb_lstm", "width", 2.5, "5m", 1.62),
 }
 
-_score = cache(score)
-
 
 def judged(workload: Path, model: Path) -> dict[str, float]:
     original = workload / "model.onnx"
     test = workload / "test.npz"
     second = workload / "flickr.npz"
-    figures = {"speedup": speedup(original, model, next(single_feeds(test))), "score": _score(model, test)}
+    figures = {"speedup": 1 if model == original else speedup(original, model, next(single_feeds(test)))}
+    figures["score"] = score(model, test)
     if second.exists():
-        figures["second_drop"] = _score(original, second) - _score(model, second)
+        figures["second_score"] = score(model, second)
     return {name: round(value, 3) for name, value in figures.items()}
 
 
 def _record(out: Path, row: dict) -> dict:
+    row = row | {"processor": processor()}
     print(json.dumps(row), flush=True)
     with (out / "results.jsonl").open("a") as file:
         file.write(json.dumps(row) + "\n")
     return row
 
 
-@cache
 def _peer(workload: Path, out: Path) -> dict:
-    original = _score(workload / "model.onnx", workload / "test.npz")
-    _record(out, {"tool": "original", "workload": workload.name, "speedup": 1, "score": round(original, 3)})
-    model = onnx_runtime_int8(workload, out / f"{workload.name}-int8.onnx")
-    return _record(out, {"tool": "ONNX Runtime int8", "workload": workload.name, **judged(workload, model)})
+    """ONNX Runtime's int8 model with weights of seven or of eight bits, whichever scores better."""
+    known = {"tool": "ONNX Runtime int8", "workload": workload.name, "processor": processor()}
+    for row in map(json.loads, (out / "results.jsonl").read_text().splitlines()):
+        if known.items() <= row.items():
+            return row
+    _record(out, {"tool": "original", "workload": workload.name, **judged(workload, workload / "model.onnx")})
+    models = [onnx_runtime_int8(workload, out / f"{workload.name}-int{bits}.onnx", bits == 7) for bits in (7, 8)]
+    best = min if "lstm" in workload.name else max
+    model = best(models, key=lambda model: score(model, workload / "test.npz"))
+    return _record(out, known | {"seven_bits": model == models[0], **judged(workload, model)})
 
 
 def _pruners(row: Row, workload: Path, out: Path, time_limit: str, weights: Path | None) -> None:
@@ -106,6 +111,7 @@ def main(
     resnet56_weights: Annotated[Path | None, typer.Option(help="As safetensors, for Torch-Pruning.")] = None,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
+    (out / "results.jsonl").touch()
     for name in only or ROWS:
         row = ROWS[name]
         workload = workloads / row.workload
@@ -113,20 +119,24 @@ def main(
             if row.levers == PRUNING and row.workload.startswith("resnet"):
                 _pruners(row, workload, out, time_limit or row.time_limit, resnet56_weights)
             continue
-        asked = round(row.speedup * (_peer(workload, out)["speedup"] if row.times_peer else 1), 2)
+        peer = _peer(workload, out)
+        asked = round(row.speedup * (peer["speedup"] if row.times_peer else 1), 2)
         arguments = ["compress", workload / "model.onnx", "--data", samples or workload / "samples.npz"]
         arguments += ["--out", out / name, "--strategy", strategy]
         arguments += ["--speedup", asked, "--levers", row.levers, "--time-limit", time_limit or row.time_limit]
         with tempfile.TemporaryDirectory() as empty:
             run = run_command([*arguments, "--min-fidelity", 0, "--device", device], Path(empty), out / f"{name}.log")
-        figures = judged(workload, out / name / "model.onnx") if run["exit"] == 0 else {}
+        figures = {}
+        if run["exit"] == 0:
+            fidelity = json.loads((out / name / "report.json").read_text())["fidelity"]
+            figures = judged(workload, out / name / "model.onnx") | {"fidelity": round(fidelity, 3)}
         _record(
             out,
             {
                 "tool": "compressnas",
                 "row": name if strategy == "greedy" else f"{name} by {strategy}",
                 "workload": row.workload,
-                "samples": samples and samples.name,
+                "samples": samples and sum(1 for _ in single_feeds(samples)),
                 "asked": asked,
                 "goal": row.goal,
                 "time_limit": time_limit or row.time_limit,

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -16,6 +17,13 @@ import onnxruntime as ort
 from scipy.special import log_softmax
 
 Feed = dict[str, np.ndarray]
+
+
+def processor() -> str:
+    """Virtual machines give many processors one name, so the family and the instructions that matter are added."""
+    facts = dict(re.findall(r"^(model name|cpu family|flags)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M))
+    flags = [flag for flag in ("avx2", "avx512_vnni", "avx512_bf16") if flag in facts.get("flags", "").split()]
+    return ", ".join([facts.get("model name", "CPU"), f"family {facts.get('cpu family')}", *flags])
 
 
 def session(model: Path, threads: int = 1) -> ort.InferenceSession:
@@ -48,6 +56,7 @@ def speedup(original: Path, result: Path, feed: Feed, seconds: float = 6) -> flo
     return float(np.median(ratios))
 
 
+@cache
 def score(model: Path, archive: Path) -> float:
     """Top-1 accuracy in percent or, where each sample has a sequence of labels, bits per symbol."""
     runtime = session(model, threads=0)
