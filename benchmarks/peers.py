@@ -9,11 +9,11 @@ from judging import single_feeds, speedup
 from onnxruntime import quantization
 
 
-def onnx_runtime_int8(workload: Path, out: Path) -> Path:
-    """Dynamic for recurrent models and static, per channel, for the rest."""
+def onnx_runtime_int8(workload: Path, out: Path, seven_bits: bool) -> Path:
+    """Dynamic for recurrent models and static, per channel, for the rest. Without VNNI, eight bits can overflow."""
     model = workload / "model.onnx"
     if any(node.op_type == "LSTM" for node in onnx.load(model).graph.node):
-        quantization.quantize_dynamic(model, out)
+        quantization.quantize_dynamic(model, out, reduce_range=seven_bits)
         return out
     feeds = itertools.islice(single_feeds(workload / "samples.npz"), 64)
 
@@ -24,7 +24,8 @@ def onnx_runtime_int8(workload: Path, out: Path) -> Path:
             return next(feeds, None)
 
     quantization.quant_pre_process(model, out, skip_symbolic_shape=True)
-    quantization.quantize_static(out, out, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8)
+    uint8 = quantization.QuantType.QUInt8
+    quantization.quantize_static(out, out, Reader(), per_channel=True, activation_type=uint8, reduce_range=seven_bits)
     return out
 
 

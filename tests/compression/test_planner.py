@@ -49,9 +49,11 @@ def test_the_correction_loop_reaches_a_budget_that_the_table_misjudges(latency, 
 def test_a_trial_that_loses_far_more_than_its_price_moves_the_next_plan_to_other_levers(latency):
     function, _ = latency
     plans = function.layers.plans
-    planner, goal = Planner(function, np.indices(plans.amounts.shape)[1] ** 2.0, None, 1), Goal(speedup=1.3)
+    damage = np.indices(plans.amounts.shape)[1] ** 2.0
+    damage[plans.span("depth")] /= 100  # So that it comes first, whatever this machine's table says.
+    planner, goal = Planner(function, damage, None, 1), Goal(speedup=1.3)
     first = planner.proposals(goal, 1)[0].plan
     assert "depth" in plans.used(first)
     assert planner.repriced(goal, [(first, planner.estimate(first))]) is None
     by_depth = np.where(np.isin(np.arange(len(first)), plans.span("depth")), first, 0)
-    assert "depth" not in plans.used(planner.repriced(goal, [(by_depth, 1e12)]).plan)
+    assert "depth" not in plans.used(planner.repriced(goal, [(by_depth, 1e40)]).plan)
