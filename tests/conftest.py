@@ -84,12 +84,12 @@ def board(_sshd):
 
 @pytest.fixture
 def command(digits, tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder that has model.onnx and samples.npz. Gives the status, output and errors."""
+    """Runs a command line, or its words, beside model.onnx and samples.npz. Gives the status, output and errors."""
     shutil.copytree(digits, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
 
     def run(line):
-        monkeypatch.setattr(sys, "argv", ["compressnas", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["compressnas", *(line.split() if isinstance(line, str) else line)])
         with pytest.raises(SystemExit) as stop:
             cli.main()
         return stop.value.code, *capsys.readouterr()
