@@ -10,7 +10,8 @@ from compressnas.compression.resuming import SavedRecovery
 from compressnas.compression.stages import Stages
 from compressnas.core.goals import Goal
 
-TRIALS, SEARCH = 0.2, 0.3  # Shares of the time that one goal has.
+TRIALS, SEARCH, CONFIRMING = 0.2, 0.3, 0.03  # Shares of the time that one goal has.
+MOST_CONFIRMING_SECONDS = 5
 MAX_TRIALS = 4
 LEVEL = 1.05
 GOOD_FIDELITY = 0.93  # At which a lower precision alone is the answer.
@@ -124,6 +125,9 @@ class LatencyGoalRun:
                 found = searched(self._strategy, planner, findings, chosen, builder, seconds, advance)
                 found = planner.corrected(found, goal, attempts=5, margin=margin)
                 chosen = found if found.fits(goal) else chosen
+        with clock.stage("Timing on the target"):
+            seconds = min(CONFIRMING * (deadline - start), MOST_CONFIRMING_SECONDS)
+            chosen = planner.confirmed(chosen, goal, seconds, margin)
         finalists += _trials_of(chosen, trials)
         return self._best_of(stages.distilled(chosen, deadline, saved), finalists)
 

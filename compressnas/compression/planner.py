@@ -21,7 +21,8 @@ from compressnas.strategies.summed import Summed
 LOWEST_LOAD = 0.945
 AIM = 0.965
 HIGHEST_LOAD = 0.98
-MAX_CORRECTIONS = 10
+HIGHEST_CONFIRMED_LOAD = 0.99
+MAX_CORRECTIONS, MAX_CONFIRMATIONS = 10, 2
 TIMING_SECONDS = 0.8  # For one plan, where the time limit allows.
 TILT = 3.0
 WORTH_A_TRIAL = 0.93  # Of the best trial's damage.
@@ -86,12 +87,30 @@ class Planner:
         if self._device is None:
             ms = self.predicted_ms(plan)
             return Comparison(exactly(self._original_ms), exactly(ms), exactly(self._original_ms / ms))
-        loaded = self.plans.loaded
         if plan.tobytes() not in self._timed:
-            self._timed[plan.tobytes()] = compare(
-                self._device, loaded.content, self.plans.skeleton(plan), loaded.feed, self._timing_seconds, loads=2
-            )
+            self._measure(plan, self._timing_seconds, loads=2)
         return self._timed[plan.tobytes()]
+
+    def _measure(self, plan: Plan, seconds: float, loads: int) -> None:
+        assert self._device is not None
+        loaded = self.plans.loaded
+        skeleton = self.plans.skeleton(plan)
+        self._timed[plan.tobytes()] = compare(self._device, loaded.content, skeleton, loaded.feed, seconds, loads)
+
+    def confirmed(self, proposal: Proposal, goal: Goal, seconds: float, margin: float = 1.0) -> Proposal:
+        """A plan that fits after a longer look. Short timings favour lucky plans, and a late miss costs far more."""
+        if self._device is None or seconds < 2 * self._timing_seconds:
+            return proposal
+        for _ in range(MAX_CONFIRMATIONS):
+            self._measure(proposal.plan, seconds, loads=4)
+            timing = self.time(proposal.plan)
+            if goal.load(timing) * margin <= HIGHEST_CONFIRMED_LOAD:
+                return replace(proposal, timing=timing)
+            faster = self.corrected(proposal, goal, attempts=0, margin=margin)
+            if not faster.fits(goal):
+                break
+            proposal = faster
+        return proposal
 
     def _regions(self) -> list[Region]:
         """One for each setting of the choices that are searched alone. Those likely to cost least come first."""

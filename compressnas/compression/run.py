@@ -170,18 +170,19 @@ class CompressionRun:
     def _under(self, goal: Goal, aim: Goal, deadline: float, saved: SavedRecovery) -> Verdict:
         goal_run = LatencyGoalRun(self._stages, aim, self._settings.strategy, saved)
         candidate = self._trained_by_user(goal_run.best(deadline), aim)
-        verdict = self._verify(goal, candidate)
         for _ in range(RETRIES):
+            with self._clock.stage("Verifying"):
+                load = goal.load(self._verifier.time(candidate.submission, goal, self._timing_seconds))
             planned = candidate.proposal.timing
-            if verdict.in_time or planned is None or aim.load(planned) > 1:
+            if load <= 1 or planned is None or aim.load(planned) > 1:
                 break
             # The plan fitted when it was timed, and the file does not: select again by the file's own time.
-            margin = goal.load(verdict.timing) / aim.load(planned) * 1.01
+            margin = load / aim.load(planned) * 1.01
             faster = goal_run.faster(candidate, RETRY * self._clock.limit, margin)
             if faster is None:
                 break
             candidate = self._trained_by_user(faster, aim)
-            verdict = self._verify(goal, candidate)
+        verdict = self._verify(goal, candidate)
         if not verdict.good_enough:
             verdict.details["allowed_speedup"] = allowed_speedup(candidate, verdict, ESTIMATE * self._clock.limit)
         return verdict

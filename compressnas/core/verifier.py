@@ -97,6 +97,7 @@ class Verifier:
         self._floor = floor
         self._judge = judge
         self._watched = watched
+        self._timings: dict[tuple[bytes, Goal], Comparison] = {}
         self._qualities: dict[bytes, Quality] = {}
         self._differences: dict[bytes, list[Difference]] = {}
 
@@ -151,17 +152,23 @@ class Verifier:
                     return f"on inputs like {sizes}, '{name}' has NaN values"
         return None
 
-    def verify(self, submission: Submission, goal: Goal, seconds: float = 1.5) -> Verdict:
-        """`seconds` are for the timing."""
+    def time(self, submission: Submission, goal: Goal, seconds: float) -> Comparison:
+        """A file is timed once for a goal, so that a miss cannot be tried again until it passes."""
         loaded, measurer = self._loaded, self._measurer
         if measurer.device is None:
             assert submission.predicted is not None
-            timing = submission.predicted
-        else:
-            timing = measurer.compare(loaded.content, submission.content, loaded.feed, goal, seconds)
+            return submission.predicted
+        key = submission.content, goal
+        if key not in self._timings:
+            self._timings[key] = measurer.compare(loaded.content, submission.content, loaded.feed, goal, seconds)
+        return self._timings[key]
+
+    def verify(self, submission: Submission, goal: Goal, seconds: float = 1.5) -> Verdict:
+        """`seconds` are for the timing."""
+        timing = self.time(submission, goal, seconds)
         fault = self._fault_at_other_sizes(submission.content)
         quality = self._quality(submission)
-        measured, shown = measurer.device is not None, self._floor.is_shown(quality)
+        measured, shown = self._measurer.device is not None, self._floor.is_shown(quality)
         verdict = Verdict(goal, self._floor, submission, timing, quality, measured, True, shown, fault)
         return self._with_engine(replace(verdict, differences=self._differences.get(submission.content, ())))
 

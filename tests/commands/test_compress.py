@@ -13,6 +13,7 @@ from graphs import PATTERNS
 import compressnas
 from compressnas.compression.goal_runs import LatencyGoalRun
 from compressnas.core.measuring import Measurer
+from compressnas.core.verifier import Verifier
 from compressnas.devices.onnx_runtime import OnnxRuntime
 from compressnas.graph.runtime import open_session
 from compressnas.latency.timing import Estimate
@@ -99,8 +100,11 @@ def test_a_file_that_proves_slower_than_its_plan_is_trimmed_not_made_anew(digits
     best, pursued = LatencyGoalRun.best, []
     monkeypatch.setattr(Measurer, "compare", slow_at_first)
     monkeypatch.setattr(LatencyGoalRun, "best", lambda *given: pursued.append(given) or best(*given))
+    quality, judged = Verifier._quality, set()
+    monkeypatch.setattr(Verifier, "_quality", lambda self, file: judged.add(file.content) or quality(self, file))
     result = compress(digits, speedup=1.5, levers="width")
     assert result.status == "met" and len(timed[-1]) < len(timed[0]) and len(pursued) == 1
+    assert judged == {timed[-1]}  # The verifying samples are spent on the last file alone.
 
 
 def test_with_a_table_and_no_device_everything_is_said_to_be_predicted(digits, tmp_path, monkeypatch):

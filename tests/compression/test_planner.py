@@ -46,13 +46,26 @@ def test_the_correction_loop_reaches_a_budget_that_the_table_misjudges(latency, 
     assert 0.85 <= goal.load(found.timing) <= HIGHEST_LOAD
 
 
+def test_a_plan_that_fitted_by_luck_gives_way_before_its_recovery(latency):
+    function, _ = latency
+    plans, slowdown = function.layers.plans, [1.0]
+    whole = len(plans.loaded.content)
+    device = Scripted(lambda jobs: np.array([[1, slowdown[0] * len(jobs[1][0]) / whole]] * 5))
+    planner, goal = Planner(function, np.indices(plans.amounts.shape)[1] ** 2.0, device, 1), Goal(speedup=2)
+    lucky = planner.corrected(planner.proposals(goal, 1)[0], goal, attempts=8)
+    assert planner.confirmed(lucky, goal, seconds=5).plan.tolist() == lucky.plan.tolist()
+    slowdown[0] = 1.2
+    confirmed = planner.confirmed(lucky, goal, seconds=5)
+    assert 1.2 * len(plans.skeleton(confirmed.plan)) / whole <= 1 / 2 < 1.2 * len(plans.skeleton(lucky.plan)) / whole
+
+
 def test_a_trial_that_loses_far_more_than_its_price_moves_the_next_plan_to_other_levers(latency):
     function, _ = latency
     plans = function.layers.plans
     damage = np.indices(plans.amounts.shape)[1] ** 2.0
-    damage[plans.span("depth")] /= 100  # So that it comes first, whatever this machine's table says.
+    damage[plans.span("depth")] /= 100  # So that it is the best lever, whatever this machine's table says.
     planner, goal = Planner(function, damage, None, 1), Goal(speedup=1.3)
-    first = planner.proposals(goal, 1)[0].plan
+    first = min((proposal.plan for proposal in planner.proposals(goal, 2)), key=planner.estimate)
     assert "depth" in plans.used(first)
     assert planner.repriced(goal, [(first, planner.estimate(first))]) is None
     by_depth = np.where(np.isin(np.arange(len(first)), plans.span("depth")), first, 0)
