@@ -82,8 +82,9 @@ class Round:
 
     @property
     def stalled(self) -> bool:
+        """Never the last round: a loss that is level at a high rate still falls as the rate does."""
         earlier, recent = self.losses[:-PATIENCE], self.losses[-PATIENCE:]
-        return bool(earlier) and min(recent) > (1 - CHECK_GAIN) * min(earlier)
+        return not self.is_last and bool(earlier) and min(recent) > (1 - CHECK_GAIN) * min(earlier)
 
 
 @dataclass

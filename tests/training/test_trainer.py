@@ -72,6 +72,11 @@ def test_a_short_time_is_one_round(ticking):
     assert len(history.rounds) == 1 and history.steps > 90
 
 
+def test_the_last_round_anneals_to_its_end_though_the_loss_is_level_at_first(ticking):
+    history = Regression().fit(Budget(300, seconds=100), held_out=lambda steps: 1.0 if steps < 80 else 0.4)
+    assert history.best_loss == 0.4 and history.rounds[-1].done == pytest.approx(1)
+
+
 def test_after_a_loss_that_is_not_finite_training_goes_on_more_gently():
     problem, calls = Regression(), itertools.count()
     history = problem.fit(Budget(90), loss=lambda batch: problem.loss(batch) * (np.nan if next(calls) == 20 else 1))
