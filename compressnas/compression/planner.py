@@ -27,6 +27,7 @@ TIMING_SECONDS = 0.8  # For one plan, where the time limit allows.
 TILT = 3.0
 WORTH_A_TRIAL = 0.93  # Of the best trial's damage.
 LAVISH = 0.85
+DOUBLING_DAMAGE = 0.6  # A sum of probed prices at which the whole plan turns out to lose twice as much.
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,10 @@ class Planner:
         return [] if plan is None else [Proposal(plan, region, tilt)]
 
     def _damage_of(self, proposal: Proposal) -> float:
-        return self.estimate(proposal.plan)
+        """Probes price each change alone, and many large ones do more harm than their sum. A run's price is whole."""
+        measured = self.estimate(proposal.plan, {lever.name: lever.priced_by_running for lever in self.plans.levers})
+        probed = self.estimate(proposal.plan) - measured
+        return measured + probed * (1 + probed / DOUBLING_DAMAGE)
 
     def _alternatives(self, best: Proposal, budget: float) -> list[Proposal]:
         """Plans that favour one lever, and plans of one lever alone."""
@@ -169,7 +173,7 @@ class Planner:
         """Different plans for one goal, the most promising first. Damage does not add up exactly, so trials decide."""
         plans = self.plans
         budget = self._budget(goal)
-        found = self._by_region({}, budget)
+        found = sorted(self._by_region({}, budget), key=self._damage_of)
         if not found:
             return []
         best = min([found[0], *self._propose(found[0].region, {}, budget)], key=self._damage_of)

@@ -1,11 +1,14 @@
 """Covering a model's plans with a table, and correcting T by measurements."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+from planning import prepared
 from scripted import Scripted
 
 from compressnas.compression.plan_latency import PlanLatency, PlanLayers
-from compressnas.compression.planner import HIGHEST_LOAD, Planner
+from compressnas.compression.planner import HIGHEST_LOAD, Planner, Proposal
 from compressnas.compression.plans import Plans
 from compressnas.compression.profiling import cover
 from compressnas.core.goals import Goal
@@ -70,3 +73,15 @@ def test_a_trial_that_loses_far_more_than_its_price_moves_the_next_plan_to_other
     assert planner.repriced(goal, [(first, planner.estimate(first))]) is None
     by_depth = np.where(np.isin(np.arange(len(first)), plans.span("depth")), first, 0)
     assert "depth" not in plans.used(planner.repriced(goal, [(by_depth, 1e40)]).plan)
+
+
+@pytest.mark.parametrize(("scale", "lever"), [(0.01, "width"), (1, "resolution")])
+def test_of_plans_priced_alike_a_large_loss_goes_to_the_lever_that_was_priced_by_running(scale, lever):
+    _, _, plans = prepared("resnet", ["width", "resolution"])
+    function = SimpleNamespace(layers=SimpleNamespace(plans=plans), one=lambda plan: 1.0)
+    choices = {name: plans.span(name)[0] for name in ("width", "resolution")}
+    damage = np.zeros(plans.amounts.shape)
+    damage[choices["width"], 1:], damage[choices["resolution"], 1:] = 0.6 * scale, 0.7 * scale
+    planner = Planner(function, damage, None, 1)
+    by_lever = [Proposal(np.eye(len(damage), dtype=int)[choice], plans.everything) for choice in choices.values()]
+    assert plans.used(min(by_lever, key=planner._damage_of).plan) == [lever]
