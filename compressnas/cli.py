@@ -277,6 +277,8 @@ def _print_times(rows: list[dict[str, Any]], as_json: bool, how: str) -> None:
     for row in rows:
         interval = " ({:.4g} to {:.4g})".format(*row["interval_ms"]) if "interval_ms" in row else ""
         typer.echo(f"{row['model']}: {row['latency_ms']:.4g} ms{interval} {how} at {_shapes(row['shapes'])}")
+        for layer, ms in row.get("estimated_ms", {}).items():
+            typer.echo(f"  The table does not cover {layer!r}; its {ms:.2g} ms are estimated from similar layers.")
 
 
 def _shapes(shapes: dict[str, list[int]]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from compressnas.core.goals import parse_shapes
 from compressnas.core.model import load_model
-from compressnas.core.prediction import predicted_ms
+from compressnas.core.prediction import MOST_ESTIMATED, predicted
 from compressnas.devices.opening import open_device
 from compressnas.devices.targets import TargetName
 from compressnas.latency.predictor import Predictor
@@ -28,8 +28,11 @@ def predict(
         entries = read_table(Path(table))
     predictor = Predictor(entries)
     batch = batch or entries.identity.stated_batch
-    opened = (load_model(model, data, parse_shapes(shape), preprocess, batch=batch) for model in models)
-    return [
-        {"model": loaded.name, "latency_ms": predicted_ms(loaded, predictor), "shapes": loaded.shapes}
-        for loaded in opened
-    ]
+    rows = []
+    for model in models:
+        loaded = load_model(model, data, parse_shapes(shape), preprocess, batch=batch)
+        found = predicted(loaded, predictor, MOST_ESTIMATED)
+        rows.append(
+            {"model": loaded.name, "latency_ms": found.ms, "shapes": loaded.shapes, "estimated_ms": found.estimated_ms}
+        )
+    return rows

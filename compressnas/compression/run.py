@@ -20,7 +20,7 @@ from compressnas.core.evidence import Evidence
 from compressnas.core.goals import Goal
 from compressnas.core.measuring import Measurer
 from compressnas.core.model import LoadedModel
-from compressnas.core.prediction import predicted_ms
+from compressnas.core.prediction import predicted
 from compressnas.core.verifier import Verdict, Verifier
 from compressnas.latency import timing
 from compressnas.latency.predictor import Predictor
@@ -60,7 +60,7 @@ class CompressionRun:
         self._settings = settings
         self._clock = clock
         self.interrupted = False
-        self._original_ms = predicted_ms(loaded, Predictor(measurer.given)) if measurer.given else 0.0
+        self._original_ms = predicted(loaded, Predictor(measurer.given)).ms if measurer.given else 0.0
         if (device := measurer.device) is not None:
             device.shape_ranges = loaded.shape_ranges
             clock.uncounted = lambda: device.build_seconds

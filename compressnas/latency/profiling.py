@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import islice
-from math import prod
 
 import numpy as np
 import onnx
@@ -26,7 +25,6 @@ STEP_TOLERANCE = 1.1
 NOTICED_DRIFT = 1.12
 RETAKING_SECONDS = 0.8
 _TAG = re.compile(r"@(\d+)@")
-_WINDOW = re.compile(r"Conv\w* ([\dx]+)/")
 
 type Taken = tuple[list[tuple[Signature, float]], float]  # The layers' times, and the reference's beside them.
 
@@ -83,18 +81,11 @@ def layer_times(kernels: Sequence[Kernel], converted: Sequence[bool], work: Sequ
     return times
 
 
-def _work(signature: Signature) -> float:
-    """A layer's multiplications, or its elements if it has no weights."""
-    window = _WINDOW.match(signature.kind)
-    taps = prod(map(int, window[1].split("x"))) if window else 1
-    return float(taps * signature.positions * signature.inputs * signature.outputs)
-
-
 def profile_variant(device: Device, job: Job, signatures: Sequence[Signature], converted: Sequence[bool]) -> Taken:
     """The layers' times sum to the end-to-end time."""
     kernels, taken = device.profile(job, reference())
     total_ms, reference_ms = (float(median_ms(rounds)[0]) for rounds in taken)
-    times = layer_times(kernels, converted, [_work(signature) for signature in signatures])
+    times = layer_times(kernels, converted, [signature.work for signature in signatures])
     return list(zip(signatures, (times * total_ms / max(times.sum(), 1e-9)).tolist(), strict=True)), reference_ms
 
 

@@ -1,7 +1,9 @@
 """Latency tables: measured times of layers on one device, as versioned JSON."""
 
 import json
+import re
 from collections.abc import Iterable
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -26,6 +28,7 @@ from compressnas.files import cache_folder, content_key, read_small, shipped_fol
 MAX_TABLE_BYTES = 100_000_000
 MAX_CACHED_ENTRIES = 500_000  # In one cached table.
 MAX_CACHED_BYTES = 500e6  # In all of them.
+_WINDOW = re.compile(r"Conv\w* ([\dx]+)/")
 PositiveInt = Annotated[int, Field(gt=0, lt=2**40)]
 
 
@@ -38,6 +41,13 @@ class Signature(NamedTuple):
     positions: PositiveInt
     inputs: PositiveInt  # Channels, for each group.
     outputs: PositiveInt
+
+    @property
+    def work(self) -> float:
+        """The layer's multiplications, or its elements if it has no weights."""
+        window = _WINDOW.match(self.kind)
+        taps = prod(map(int, window[1].split("x"))) if window else 1
+        return float(taps * self.positions * self.inputs * self.outputs)
 
 
 class Entry(NamedTuple):

@@ -10,7 +10,7 @@ from scipy.optimize import nnls
 
 from compressnas.core.measuring import Measurer
 from compressnas.core.model import LoadedModel
-from compressnas.core.prediction import predicted_ms
+from compressnas.core.prediction import predicted
 from compressnas.errors import InputError, first_line
 from compressnas.files import content_key
 from compressnas.latency import profiling
@@ -83,7 +83,7 @@ class SpaceLatency:
         """A device's own table gains the network's layers first."""
         measurer = self._measurer
         if measurer.given is not None or measurer.device is None:
-            return predicted_ms(loaded, Predictor(measurer.table))
+            return predicted(loaded, Predictor(measurer.table)).ms
         take = partial(profiling.profile_model, measurer.device, loaded.model, loaded.layers, loaded.feed)
         taken = profiling.undisturbed(take, measurer.table)
         with measurer.file as table:

@@ -17,6 +17,7 @@ from compressnas.compression.profiling import _variant, plan_layers
 from compressnas.core.model import load_model
 from compressnas.core.prediction import _as_lowered
 from compressnas.devices.opening import open_device
+from compressnas.latency.estimates import estimated_ms
 from compressnas.latency.predictor import Predictor
 from compressnas.latency.sweep import network
 from compressnas.latency.table import Table, TableFile, read_table, write_table
@@ -162,3 +163,33 @@ def test_export_on_this_machine(command):
     assert command("export model.onnx --out small --precision int8")[0] == 2
     assert command("export model.onnx --out small --precision int8 --data samples.npz")[0] == 0
     assert Path("small/model.onnx").stat().st_size < 0.4 * Path("model.onnx").stat().st_size
+
+
+def _with_a_layer_that_the_shipped_table_lacks(width, operator):
+    b = Builder()
+    x = b.conv(b.conv(b.input("x", [1, 64, 28, 28]), 64, 128), 128, width, k=1)
+    return b.model(y=b.conv(x, width, width, k=9) if operator == "Conv" else getattr(b, operator)(x))
+
+
+@pytest.mark.parametrize("operator", ["Conv", "ReduceL1"])
+def test_a_small_layer_outside_the_table_is_estimated_and_named(command, operator):
+    onnx.save(_with_a_layer_that_the_shipped_table_lacks(8, operator), "odd.onnx")
+    (row,) = compressnas.predict("odd.onnx", table="amd-epyc-zen3")
+    ((name, ms),) = row["estimated_ms"].items()
+    assert 0 < ms < 0.1 * row["latency_ms"] and name in command("predict odd.onnx --table amd-epyc-zen3")[1]
+
+
+@pytest.mark.parametrize(("width", "operator"), [(64, "Conv"), (8, "Det")])
+def test_a_large_layer_or_one_without_relatives_is_still_refused(width, operator):
+    with pytest.raises(InputError, match=f"does not cover 1 of the layers.*{operator}"):
+        compressnas.predict(_with_a_layer_that_the_shipped_table_lacks(width, operator), table="amd-epyc-zen3")
+
+
+def test_a_kind_that_is_left_out_of_a_measured_table_is_mostly_estimated_within_a_factor_of_two():
+    table = read_table(Path("amd-epyc-zen3"))
+    for window in ("Conv 5x5/1x1", "Conv 3x1/1x1", "Conv 5x5/2x2"):
+        left_out = [entry for entry in table.entries if entry.signature.kind.startswith(window)]
+        rest = table.model_copy(update={"entries": list(set(table.entries) - set(left_out))})
+        chosen = left_out[:: len(left_out) // 12]
+        ratios = [estimated_ms(rest, entry.signature) / entry.ms for entry in chosen]
+        assert np.median(np.abs(np.log2(ratios))) < 1
