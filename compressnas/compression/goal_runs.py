@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from compressnas.compression.candidates import Candidate
 from compressnas.compression.plan_search import searched
@@ -14,6 +15,8 @@ TRIALS, SEARCH, CONFIRMING = 0.2, 0.3, 0.03  # Shares of the time that one goal 
 MOST_CONFIRMING_SECONDS = 5
 MAX_TRIALS = 4
 LEVEL = 1.05
+LOSS_POWER = 2  # The divergence grows at least with this power of the speed-up.
+LEAST_CREDITED_LOAD = 0.85  # A plan that is further under its budget may have no levels in between.
 GOOD_FIDELITY = 0.93  # At which a lower precision alone is the answer.
 FLAWLESS = 0.995  # At which no other candidate could do better, even if the samples cannot show it.
 BISECTIONS = 5
@@ -39,9 +42,15 @@ def _is_about_as_good(replacement: Candidate, candidate: Candidate) -> bool:
     return 1 - ours.fidelity <= TOLERATED_LOSS * (1 - theirs.fidelity) + TOLERATED_NOISE
 
 
-def _are_level(trials: Sequence[Candidate]) -> bool:
+def _divergence_at_goal(trial: Candidate, goal: Goal) -> float:
+    """A trial that is faster than asked gets that time back before its recovery, and then loses less."""
+    assert trial.proposal.timing is not None
+    return trial.quality.divergence * max(goal.load(trial.proposal.timing), LEAST_CREDITED_LOAD) ** LOSS_POWER
+
+
+def _are_level(trials: Sequence[Candidate], goal: Goal) -> bool:
     """Then the choice of plan matters less than the training that more trials would displace."""
-    divergences = [trial.quality.divergence for trial in trials]
+    divergences = [_divergence_at_goal(trial, goal) for trial in trials]
     return max(divergences) < LEVEL * min(divergences)
 
 
@@ -82,7 +91,7 @@ class LatencyGoalRun:
             is_new = proposal.fits(self._goal) and not _trials_of(proposal, trials)
             if is_new:
                 trials.append(stages.refitted(stages.all_levers, proposal, 0.6 * each))
-            if len(trials) >= 2 and (stages.clock.elapsed >= end or _are_level(trials)):
+            if len(trials) >= 2 and (stages.clock.elapsed >= end or _are_level(trials, self._goal)):
                 break
             with stages.clock.stage("Selecting"):
                 found = [(trial.proposal.plan, trial.quality.divergence) for trial in trials]
@@ -114,7 +123,7 @@ class LatencyGoalRun:
             count = max(int(TRIALS * (deadline - start) / each + 0.5), 1) if trying else 1
             proposals = planner.proposals(goal, count) or [planner.cheapest]
         trials = self._trials(proposals, each, start + TRIALS * (deadline - start), margin)
-        chosen = min(trials, key=lambda trial: trial.quality.divergence).proposal if trials else proposals[0]
+        chosen = min(trials, key=partial(_divergence_at_goal, goal=goal)).proposal if trials else proposals[0]
         with clock.stage("Timing on the target"):
             chosen = planner.corrected(chosen, goal, attempts=5, margin=margin)
         if not chosen.fits(goal):

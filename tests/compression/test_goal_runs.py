@@ -1,14 +1,17 @@
 """Which of a goal's candidates is kept."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from compressnas.compression import run
-from compressnas.compression.goal_runs import LatencyGoalRun, best_candidate
+from compressnas.compression.goal_runs import LatencyGoalRun, _divergence_at_goal, best_candidate
+from compressnas.compression.planner import Proposal
 from compressnas.core.clock import Clock
 from compressnas.core.goals import Goal
+from compressnas.latency.timing import Comparison, exactly
 
 GOAL = Goal(speedup=2)
 
@@ -21,6 +24,19 @@ def candidate(fidelity, divergence, fits=True, promising=True):
         is_recovered=True,
         submission=fidelity,
     )
+
+
+def proposal_at(speedup, level=0):
+    timing = Comparison(exactly(speedup), exactly(1), exactly(speedup))
+    return Proposal(np.array([level]), None, timing=timing)
+
+
+def test_a_trial_that_overshot_the_goal_is_credited_with_the_time_that_it_gets_back():
+    snug, overshot, far = (
+        SimpleNamespace(proposal=proposal_at(speedup), quality=SimpleNamespace(divergence=divergence))
+        for speedup, divergence in ((2.05, 0.37), (2.3, 0.38), (4, 0.6))
+    )
+    assert sorted([snug, overshot, far], key=partial(_divergence_at_goal, goal=GOAL)) == [overshot, snug, far]
 
 
 def test_candidates_rank_by_time_then_floor_then_divergence():
@@ -40,7 +56,7 @@ def test_a_narrow_miss_never_swaps_a_distilled_model_for_a_worse_one(monkeypatch
 
 
 def test_a_plan_that_comes_up_twice_gets_one_trial():
-    first, again, other = (SimpleNamespace(plan=np.array([level]), fits=lambda goal: True) for level in (1, 1, 2))
+    first, again, other = (proposal_at(2.1, level) for level in (1, 1, 2))
     planner = SimpleNamespace(corrected=lambda proposal, *_, **__: proposal, repriced=lambda *_: again)
     stages = SimpleNamespace(
         clock=Clock(60, False),

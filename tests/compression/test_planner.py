@@ -25,7 +25,10 @@ def latency(digits):
     loaded, measurer = load_model(digits / "model.onnx"), Measurer(open_device("local"))
     layers = PlanLayers(Plans(loaded, ["width", "rank", "depth"], Hardware({"convolution": 8})))
     cover(layers, measurer.device, measurer.file, seconds=60)
-    return PlanLatency(layers, Predictor(measurer.table)), measurer
+    # Times in proportion to the work, so that the plans are the same on every machine.
+    entries = [entry._replace(ms=1e-3 + 1e-7 * entry.signature.work) for entry in measurer.table.entries]
+    table = measurer.table.model_copy(update={"entries": entries, "width_steps": {"convolution": 8}})
+    return PlanLatency(layers, Predictor(table)), measurer
 
 
 def test_a_covered_model_is_not_timed_again(latency, monkeypatch):
@@ -66,7 +69,7 @@ def test_a_trial_that_loses_far_more_than_its_price_moves_the_next_plan_to_other
     function, _ = latency
     plans = function.layers.plans
     damage = np.indices(plans.amounts.shape)[1] ** 2.0
-    damage[plans.span("depth")] /= 100  # So that it is the best lever, whatever this machine's table says.
+    damage[plans.span("depth")] /= 100  # So that it is the best lever.
     planner, goal = Planner(function, damage, None, 1), Goal(speedup=1.3)
     first = min((proposal.plan for proposal in planner.proposals(goal, 2)), key=planner.estimate)
     assert "depth" in plans.used(first)
