@@ -7,11 +7,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from planning import at_share, divergence, prepared
+from planning import analysed, at_share, divergence, prepared
+from rigs.accelerator import accelerator
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compressnas.compression.lowering import Lowering
+from compressnas.devices.capabilities import Capabilities
+from compressnas.levers.catalogue import LEVERS
 from compressnas.recovery.distil import Distiller
+from compressnas.recovery.refit import Refit
 from compressnas.training import batches, steps
 from compressnas.training.augment import STRONG, Augmenter
 from compressnas.training.batches import Batches, Piece
@@ -49,6 +54,33 @@ def test_only_the_draws_of_a_step_come_from_the_host_and_nothing_goes_back(monke
         for _ in range(2):  # The second finds new bases.
             distiller.trainer.stepper.step(1e-3)
     assert [name for name in seen.operators if name != "lift_fresh"] == ["_to_copy"] * 4  # Rows and noise, twice.
+
+
+def test_the_stand_in_for_a_gpu_computes_and_refuses_what_cuda_would():
+    with accelerator() as device:
+        remote = torch.arange(3.0).to(device)
+        assert (2 * remote[torch.tensor([2, 1])]).tolist() == [4, 2]
+        for mixing in (lambda: remote + torch.ones(3), lambda: torch.ones(3)[remote.long()]):
+            with pytest.raises(AssertionError, match="mixes"):
+                mixing()
+        with pytest.raises((TypeError, RuntimeError)):
+            remote.numpy()
+
+
+@pytest.mark.parametrize("pattern", ["inverted_bottlenecks", "detector", "stateful_lstm"])
+def test_no_stage_from_pricing_to_int8_mixes_the_host_and_the_device(pattern):
+    loaded, on_cpu, plans = prepared(pattern, LEVERS, 32)
+    with accelerator() as device:
+        teacher = Teacher(loaded, device)
+        findings, augmenter = analysed(plans, teacher), Augmenter(teacher, 0)
+        student = plans.student(at_share(plans, 0.3, "width", "rank", "merge", "precision"), findings)
+        Refit(student, teacher, augmenter, 0).run(30)
+        student.model = plans.finished(student)
+        lowering = Lowering(teacher, [], Capabilities(precisions=("int8",)), 600)
+        network = lowering.rounding(student.model, set())
+        history = Distiller(student, teacher, augmenter, 0, network).run(0.3)
+        assert lowering(student.model, "int8", set(), network.calibration())
+    assert history.steps and not plans.dropped and np.isfinite(divergence(on_cpu, student))
 
 
 @pytest.fixture
