@@ -28,6 +28,7 @@ TILT = 3.0
 WORTH_A_TRIAL = 0.93  # Of the best trial's damage.
 LAVISH = 0.85
 DOUBLING_DAMAGE = 0.6  # A sum of probed prices at which the whole plan turns out to lose twice as much.
+SCARCE_FROM_BYTES = 12_000  # Of the model, for each sample.
 
 
 @dataclass(frozen=True)
@@ -141,11 +142,18 @@ class Planner:
         plan = greedy.select(region, self.damage(tilt), self.latency, budget, start)
         return [] if plan is None else [Proposal(plan, region, tilt)]
 
+    @cached_property
+    def _scarcity(self) -> float:
+        """Up to 1, as the samples get too few to teach the model's weights anything new."""
+        loaded = self.plans.loaded
+        samples = len(loaded.samples.fit) if loaded.samples else 1
+        return min(len(loaded.content) / samples / SCARCE_FROM_BYTES, 1)
+
     def _damage_of(self, proposal: Proposal) -> float:
-        """Probes price each change alone, and many large ones do more harm than their sum. A run's price is whole."""
+        """Probes price each change alone. With few samples, many large changes leave more harm than their sum."""
         measured = self.estimate(proposal.plan, {lever.name: lever.priced_by_running for lever in self.plans.levers})
         probed = self.estimate(proposal.plan) - measured
-        return measured + probed * (1 + probed / DOUBLING_DAMAGE)
+        return measured + probed * (1 + self._scarcity * probed / DOUBLING_DAMAGE)
 
     def _alternatives(self, best: Proposal, budget: float) -> list[Proposal]:
         """Plans that favour one lever, and plans of one lever alone."""

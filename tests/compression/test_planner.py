@@ -78,9 +78,9 @@ def test_a_trial_that_loses_far_more_than_its_price_moves_the_next_plan_to_other
     assert "depth" not in plans.used(planner.repriced(goal, [(by_depth, 1e40)]).plan)
 
 
-@pytest.mark.parametrize(("scale", "lever"), [(0.01, "width"), (1, "resolution")])
-def test_of_plans_priced_alike_a_large_loss_goes_to_the_lever_that_was_priced_by_running(scale, lever):
-    _, _, plans = prepared("resnet", ["width", "resolution"])
+@pytest.mark.parametrize(("scale", "samples", "lever"), [(0.01, 8, "width"), (1, 8, "resolution"), (1, 1000, "width")])
+def test_with_few_samples_a_large_loss_goes_to_the_lever_that_was_priced_by_running(scale, samples, lever):
+    _, _, plans = prepared("resnet", ["width", "resolution"], samples)
     function = SimpleNamespace(layers=SimpleNamespace(plans=plans), one=lambda plan: 1.0)
     choices = {name: plans.span(name)[0] for name in ("width", "resolution")}
     damage = np.zeros(plans.amounts.shape)
