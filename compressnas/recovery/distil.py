@@ -28,14 +28,13 @@ from compressnas.training.checkpoint import Checkpoint
 from compressnas.training.compute import mixed_precision
 from compressnas.training.optimiser import Soap
 from compressnas.training.teacher import Teacher
-from compressnas.training.trainer import Budget, History, Trainer, TrainingRecipe, Validation
+from compressnas.training.trainer import ANNEALING_STEPS, Budget, History, Trainer, TrainingRecipe, Validation
 
 FEATURES = 6
 FEATURE_WEIGHT, LABEL_WEIGHT = 0.2, 0.1
 EARLY_FEATURE_WEIGHT = (
     1.3  # More for a classifier, whose answers are few numbers. It fades, to leave them the last word.
 )
-ANNEALING_STEPS = 600  # That it takes to win back what the full rate first undoes. A shorter run goes gently.
 FIRST_ROUND_EPOCHS, FIRST_ROUND_STEPS = 20, 100  # Whichever is more.
 CHECKS = 6
 HELD_OUT_BYTES = 300e6

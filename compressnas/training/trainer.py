@@ -18,6 +18,8 @@ from compressnas.training.steps import Loss, Stepper
 TRIED_RATES = tuple(2e-4 * 1.6**step for step in range(11))  # Each a share of a tensor's RMS, for one step.
 CLEAR_FALL, TOLERATED_RISE = 0.96, 1.25
 DIVERGED, BACK_OFF = 2, 3  # By how much a loss has risen when it counts as diverged, and by how much the rate falls.
+ANNEALING_STEPS = 600  # That it takes to win back what the full rate first undoes. A shorter run goes gently.
+SET_BACK = 1.05  # Of the first loss. A shorter run that has risen so far starts again at a lower rate.
 GPU_STEPS_UNCHECKED = 16  # Looking for a loss that is not finite makes the host wait.
 ROUND_GROWTH = 3
 LAST_ROUND_WITHIN = 5  # A round takes all the time that is left, if that is less than this many times its own.
@@ -79,6 +81,11 @@ class Round:
         if by_steps <= 0.5:  # The first steps are too slow to go by.
             self.is_last = by_time * LAST_ROUND_WITHIN > by_steps
         self.done = by_time if self.is_last else max(by_steps, by_time)
+
+    @property
+    def is_too_short_to_recover(self) -> bool:
+        """Whether the time will be up before annealing could win back a rise of the loss."""
+        return self.is_last and self.done < 1 and self.steps < ANNEALING_STEPS * self.done
 
     @property
     def stalled(self) -> bool:
@@ -186,9 +193,10 @@ class Trainer:
             current.losses.append(loss)
             history.diverged = not finite
             return finite and current.done < 1
-        if not finite or loss > DIVERGED * min([history.first_loss, *current.losses]):
+        diverging = not finite or loss > DIVERGED * min([history.first_loss, *current.losses])
+        if diverging or (loss > SET_BACK * history.first_loss and current.is_too_short_to_recover):
             self._network.load_state_dict(self._best)
-            self.stepper = self._fresh_stepper()
+            self.stepper = self._fresh_stepper() if diverging else self.stepper
             history.rate /= BACK_OFF
             history.diverged = history.rate < TRIED_RATES[0] / BACK_OFF
         current.losses.append(loss)

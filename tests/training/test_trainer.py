@@ -77,6 +77,13 @@ def test_the_last_round_anneals_to_its_end_though_the_loss_is_level_at_first(tic
     assert history.best_loss == 0.4 and history.rounds[-1].done == pytest.approx(1)
 
 
+@pytest.mark.parametrize(("seconds", "rate"), [(120, 0.05 / 3), (1200, 0.05)])
+def test_only_a_short_training_backs_off_when_its_loss_has_risen(ticking, seconds, rate):
+    losses = itertools.chain([1.0, 1.2], itertools.repeat(0.9))
+    history = Regression().fit(Budget(5000, seconds), held_out=lambda steps: next(losses))
+    assert history.rate == pytest.approx(rate) and history.best_loss == 0.9
+
+
 def test_after_a_loss_that_is_not_finite_training_goes_on_more_gently():
     problem, calls = Regression(), itertools.count()
     history = problem.fit(Budget(90), loss=lambda batch: problem.loss(batch) * (np.nan if next(calls) == 20 else 1))
