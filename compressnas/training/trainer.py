@@ -19,7 +19,7 @@ TRIED_RATES = tuple(2e-4 * 1.6**step for step in range(11))  # Each a share of a
 CLEAR_FALL, TOLERATED_RISE = 0.96, 1.25
 DIVERGED, BACK_OFF = 2, 3  # By how much a loss has risen when it counts as diverged, and by how much the rate falls.
 ANNEALING_STEPS = 600  # That it takes to win back what the full rate first undoes. A shorter run goes gently.
-SET_BACK = 1.05  # Of the first loss. A shorter run that has risen so far starts again at a lower rate.
+SET_BACK = 1.05  # Of the loss before a round. One that cannot undo such a rise gives way to a lower rate.
 GPU_STEPS_UNCHECKED = 16  # Looking for a loss that is not finite makes the host wait.
 ROUND_GROWTH = 3
 LAST_ROUND_WITHIN = 5  # A round takes all the time that is left, if that is less than this many times its own.
@@ -83,9 +83,11 @@ class Round:
         self.done = by_time if self.is_last else max(by_steps, by_time)
 
     @property
-    def is_too_short_to_recover(self) -> bool:
-        """Whether the time will be up before annealing could win back a rise of the loss."""
-        return self.is_last and self.done < 1 and self.steps < ANNEALING_STEPS * self.done
+    def cannot_recover(self) -> bool:
+        """Whether a rise of the loss will last, while there is still time to try a lower rate."""
+        if self.is_last:
+            return self.done < 1 and self.steps < ANNEALING_STEPS * self.done
+        return self.done >= 1 or self.stalled
 
     @property
     def stalled(self) -> bool:
@@ -189,23 +191,25 @@ class Trainer:
         if finite and not due:
             return True
         loss = self._check(history, validation) if validation is not None and finite else math.inf
+        current.losses.append(loss)
         if validation is None or not validation.pretrained:
-            current.losses.append(loss)
             history.diverged = not finite
             return finite and current.done < 1
         diverging = not finite or loss > DIVERGED * min([history.first_loss, *current.losses])
-        if diverging or (loss > SET_BACK * history.first_loss and current.is_too_short_to_recover):
+        set_back = loss > max(SET_BACK * current.best_before, current.best_before + LEAST_GAIN)
+        backs_off = diverging or (set_back and current.cannot_recover)
+        if backs_off:
             self._network.load_state_dict(self._best)
             self.stepper = self._fresh_stepper() if diverging else self.stepper
             history.rate /= BACK_OFF
             history.diverged = history.rate < TRIED_RATES[0] / BACK_OFF
-        current.losses.append(loss)
         if history.diverged or history.seconds >= end:
             return False
         if current.done < 1 and not current.stalled:
             return True
         gain = current.best_before - history.best_loss
-        if end == math.inf or current.is_last or not gain >= max(ROUND_GAIN * history.best_loss, LEAST_GAIN):
+        promises = gain >= max(ROUND_GAIN * history.best_loss, LEAST_GAIN) or (backs_off and set_back)
+        if end == math.inf or current.is_last or not promises:
             return False
         history.rounds.append(Round(ROUND_GROWTH * current.length, history.seconds, history.best_loss))
         return True

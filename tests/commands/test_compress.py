@@ -17,6 +17,7 @@ from compressnas.core.verifier import Verifier
 from compressnas.devices.onnx_runtime import OnnxRuntime
 from compressnas.graph.runtime import open_session
 from compressnas.latency.timing import Estimate
+from compressnas.training.teacher import Teacher
 
 QUICK = {"time_limit": "12s"}
 
@@ -87,6 +88,20 @@ def test_the_result_is_a_trainable_module_that_exports_again(watched, digits):
     exported = torch.onnx.export(module, (torch.from_numpy(images),), input_names=["image"], verbose=False)
     again = open_session(exported.model_proto.SerializeToString()).run(None, {"image": images})[0]
     np.testing.assert_allclose(again, trained, atol=1e-3)
+
+
+def test_nothing_that_prices_fits_or_chooses_reads_a_verifying_sample(digits, monkeypatch):
+    batches, read, teachers = Teacher.batches, set(), set()
+
+    def noted(teacher, indices, size=None):
+        teachers.add(teacher)
+        read.update(indices := list(indices))
+        return batches(teacher, indices, size)
+
+    monkeypatch.setattr(Teacher, "batches", noted)
+    compress(digits, speedup=2, levers="width,precision")
+    (samples,) = {teacher.samples for teacher in teachers}
+    assert read.issuperset(samples.fit[:32]) and read.isdisjoint(samples.verify)
 
 
 def test_a_file_that_proves_slower_than_its_plan_is_trimmed_not_made_anew(digits, monkeypatch):

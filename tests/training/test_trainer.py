@@ -84,6 +84,12 @@ def test_only_a_short_training_backs_off_when_its_loss_has_risen(ticking, second
     assert history.rate == pytest.approx(rate) and history.best_loss == 0.9
 
 
+def test_a_round_that_ends_above_its_start_is_followed_by_a_gentler_one(ticking):
+    losses = itertools.chain([1.0, 1.7, 1.5, 1.4, 1.3, 1.2, 1.1], itertools.repeat(0.7))
+    history = Regression().fit(Budget(30, seconds=1e6), held_out=lambda steps: next(losses))
+    assert history.rate == pytest.approx(0.05 / 3) and history.best_loss == 0.7 and history.steps < 400
+
+
 def test_after_a_loss_that_is_not_finite_training_goes_on_more_gently():
     problem, calls = Regression(), itertools.count()
     history = problem.fit(Budget(90), loss=lambda batch: problem.loss(batch) * (np.nan if next(calls) == 20 else 1))
